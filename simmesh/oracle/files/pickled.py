@@ -1,4 +1,4 @@
-"""Tensors inside nested containers, and plain pickles of NumPy arrays, which is what Paddle saves."""
+"""Tensors inside nested containers, and plain pickles of NumPy arrays, as Paddle saves them."""
 
 import math
 from collections.abc import Callable, Iterator

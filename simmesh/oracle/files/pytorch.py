@@ -57,7 +57,7 @@ def _view(path: Path, base: int, member: zipfile.ZipInfo, call: Call) -> Stored:
     storage, offset, shape, strides = call.args[:4]
     typed = call.name.endswith("v2")
     dtype = dtype_named(TORCH_STORAGES[storage[1].name] if typed else call.args[6].name)
-    flags = (call.args[6:] if typed else call.args[7:]) or [{}]
+    flags: Any = (call.args[6:] if typed else call.args[7:]) or [{}]
     shape, strides, (offset,) = (
         checked_shape(shape),
         checked_shape(strides),
@@ -87,7 +87,7 @@ def _attributes(state: Any) -> dict[str, Any]:
 
 
 def _claim(state: Any) -> Claim | None:
-    """A DTensor's placements. These are PyTorch's private fields, so what is unknown is no claim."""
+    """A DTensor's placements. The fields are private, so one that is unknown makes no claim."""
     try:
         spec = _attributes(state)
         mesh = spec["mesh"].state

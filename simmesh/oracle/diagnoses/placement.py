@@ -1,0 +1,149 @@
+"""Pieces that are not where their placements say."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import islice, permutations, product
+
+import numpy as np
+
+from simmesh.layout import Layout, Placement, R, Shard, format_placements
+from simmesh.layout.layout import placements_of
+from simmesh.layout.placement import Split
+from simmesh.oracle.diagnoses.cause import Cause, declare
+from simmesh.oracle.evidence import Evidence, Mismatch
+from simmesh.oracle.files.stored import Array
+from simmesh.oracle.finding import listing
+from simmesh.oracle.measure import Errors, select
+from simmesh.oracle.tiling import Block, Declared, Tiling, lengths_of, tile, tile_by_rule, tilings
+
+_MAX_SPLIT_FACTOR = 128
+_MAX_LAYOUTS = 400
+_FINGERPRINT = 64  # values by which a piece is matched to a block
+
+
+def shard_order(mismatch: Mismatch) -> Cause | None:
+    """The pieces are right under another shard order, split factor or order of the ranks."""
+    return _rearranged(mismatch.evidence, mismatch.tiling.layout, mismatch.explained_by)
+
+
+def misshapen(evidence: Evidence, declared: Declared) -> Cause:
+    """Why pieces that do not tile the reference fail to."""
+    shape = evidence.reference.shape
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for rank, local in sorted(evidence.shapes.items()):
+        groups.setdefault(local, []).append(rank)
+    held = "; ".join(f"{s} on {listing('rank', r, 4)}" for s, r in islice(groups.items(), 4))
+    fix = "Look for padding that was not cut off, a remainder that was dropped, or a lost piece."
+    if None in declared:
+        return Cause("shape", f"No layout makes {shape} from the pieces: {held}.", fix)
+    layout = Layout(evidence.holders, [p or R for p in declared], shape)
+    if cause := _rearranged(evidence, layout, evidence.fits, same_dims=True):
+        return cause
+    for tiling in tilings(layout.mesh, (None,) * len(declared), shape, evidence.shapes):
+        if evidence.fits(evidence.measure(tiling, evidence.hopeless)):
+            fix = f"The data is right as {tiling}. {declare(evidence.name, tiling)}"
+    odd = tuple(r for r in sorted(evidence.shapes) if evidence.shapes[r] != layout.local_shape(r))
+    return Cause(
+        "shape",
+        f"The pieces do not tile {shape} as {format_placements(layout.placements)}, where rank "
+        f"{odd[0]} would hold {layout.local_shape(odd[0])}. They are {held}.",
+        fix,
+        ranks=odd,
+    )
+
+
+def _rearranged(
+    evidence: Evidence, layout: Layout, accept: Callable[[Errors], bool], same_dims: bool = False
+) -> Cause | None:
+    assumed = format_placements(layout.placements)
+    if not any(layout.splits):
+        return None
+    for tiling in islice(_other_tilings(evidence, layout, same_dims), _MAX_LAYOUTS):
+        if accept(evidence.measure(tiling, evidence.hopeless)):
+            return Cause(
+                "shard_order",
+                f"The values are right, but they are laid out as {tiling}, not {assumed}.",
+                "Check which mesh dim cuts first, and that a fused weight is cut part by part. "
+                + declare(evidence.name, tiling),
+            )
+    for tiling in filter(None, [tile_by_rule(layout), tile(layout, evidence.shapes)]):
+        moved = _other_rank_order(evidence, tiling)
+        if moved and accept(evidence.measure(moved, evidence.hopeless)):
+            pairs = sorted(zip(_ranks(moved), _ranks(tiling), strict=True))
+            swaps = [(has, wants) for has, wants in pairs if has != wants]
+            return Cause(
+                "shard_order",
+                f"The pieces of {assumed} are right, but on the wrong ranks: rank {swaps[0][0]} "
+                f"holds rank {swaps[0][1]}'s.",
+                "Check the order of the ranks in the mesh and in its process groups, which some "
+                'stacks sort. If it is meant, list them after the mesh: "dp=4 [3,1,0,2]".',
+                ranks=tuple(has for has, _ in swaps),
+            )
+    return None
+
+
+def _other_tilings(evidence: Evidence, layout: Layout, same_dims: bool) -> Iterator[Tiling]:
+    """The same cuts in other orders, then other plain layouts, then other split factors."""
+    others = [R if isinstance(p, Shard) else p for p in layout.placements]
+    plain = [[Split(split.mesh_dim, 1) for split in splits] for splits in layout.splits]
+    orders = [list(map(list, axes)) for axes in product(*map(permutations, plain))]
+
+    def candidates() -> Iterator[tuple[Placement, ...]]:
+        yield from (placements_of(axes, others) for axes in orders)
+        if not same_dims:
+            free = tuple(p if p.is_partial() else None for p in layout.placements)
+            found = tilings(layout.mesh, free, layout.shape, evidence.shapes)
+            yield from (tiling.layout.placements for tiling in found)
+        for factor, axes in product(range(2, _MAX_SPLIT_FACTOR + 1), orders):
+            for axis, splits in enumerate(axes):
+                if factor > 4 and layout.shape[axis] % factor:
+                    continue
+                for cut in splits:
+                    changed = [Split(s.mesh_dim, factor) if s == cut else s for s in splits]
+                    yield placements_of([*axes[:axis], changed, *axes[axis + 1 :]], others)
+
+    for placements in candidates():
+        other = Layout(layout.mesh, placements, layout.shape)
+        if other != layout and (tiling := tile(other, evidence.shapes)):
+            yield tiling
+
+
+def _ranks(tiling: Tiling) -> list[int]:
+    return [ranks[0] for block in tiling.blocks for ranks in block.copies]
+
+
+def _other_rank_order(evidence: Evidence, tiling: Tiling) -> Tiling | None:
+    """Give each piece the block that it most resembles, while that block has room for a copy."""
+    blocks = tiling.blocks
+    shapes = [lengths_of(block.axes) for block in blocks]
+    owners = {ranks: index for index, block in enumerate(blocks) for ranks in block.copies}
+    held = Counter(evidence.shapes[ranks[0]] for ranks in owners)
+    if held != Counter(shapes[index] for index in owners.values()) or any(
+        evidence.shapes[rank] != evidence.shapes[ranks[0]] for ranks in owners for rank in ranks
+    ):
+        return None
+    prints = np.array([_fingerprint(evidence.reference[select(block.axes)]) for block in blocks])
+    fitting = {shape: np.array([shape == other for other in shapes]) for shape in held}
+    room = np.full(len(blocks), len(blocks[0].copies))
+    placed: list[list[tuple[int, ...]]] = [[] for _ in blocks]
+    for ranks, own in owners.items():
+        values = evidence.copy(tiling.layout, ranks).values
+        distances = np.nan_to_num(np.abs(prints - _fingerprint(values)).sum(axis=1))
+        distances[~fitting[values.shape] | (room == 0)] = math.inf
+        best = own if distances[own] == distances.min() else int(distances.argmin())
+        room[best] -= 1
+        placed[best].append(ranks)
+    moved = tuple(Block(b.axes, tuple(copies)) for b, copies in zip(blocks, placed, strict=True))
+    changed = any(a.copies != b.copies for a, b in zip(moved, blocks, strict=True))
+    return Tiling(tiling.layout, moved, tiling.replica_dims) if changed else None
+
+
+def _fingerprint(values: Array) -> Array:
+    """Sums over a few stretches of the piece, so that a sparse one leaves a mark too."""
+    flat = np.nan_to_num(values.real.astype(np.float32).ravel()).clip(-1e30, 1e30)
+    marks = np.zeros(_FINGERPRINT)
+    starts = np.unique(np.arange(_FINGERPRINT) * flat.size // _FINGERPRINT)
+    if flat.size:
+        marks[: len(starts)] = np.add.reduceat(flat, starts)
+    return marks

@@ -1,0 +1,50 @@
+"""When no cause fits: say where the error sits, and what is odd about it."""
+
+import numpy as np
+
+from simmesh.oracle.diagnoses.cause import Cause, spell_rows
+from simmesh.oracle.evidence import Mismatch
+from simmesh.oracle.tolerance import is_gradient
+
+
+def unexplained(mismatch: Mismatch) -> Cause:
+    actual, expected, errors = mismatch.actual, mismatch.expected, mismatch.errors
+    if expected.size == 1:
+        return Cause("unexplained", f"It is {_show(actual)}; the reference is {_show(expected)}.")
+    row = np.unravel_index(errors.rows.argmax(), errors.rows.shape)
+    ours, theirs = (side[row].astype(np.complex128) for side in (actual, expected))
+    gaps = np.where(ours == theirs, 0, np.nan_to_num(np.abs(ours - theirs), nan=np.inf))
+    gaps[np.isnan(ours) & np.isnan(theirs)] = 0
+    at = (*row, gaps.argmax())
+    index = np.unravel_index(np.ravel_multi_index(at, actual.shape), mismatch.evidence.stick.shape)
+    return Cause(
+        "unexplained",
+        f"{spell_rows(mismatch, mismatch.wrong_rows)} differ. At {list(map(int, index))} it is "
+        f"{_show(actual[at])} and the reference is {_show(expected[at])}.",
+        _hint(mismatch),
+    )
+
+
+def _show(value: object) -> str:
+    number = np.asarray(value).item()
+    return f"{number:.8g}" if isinstance(number, float | complex) else str(number)
+
+
+def _hint(mismatch: Mismatch) -> str:
+    """A lead to follow. It falls short of a cause, as the data does not prove it."""
+    evidence, actual, errors = mismatch.evidence, mismatch.actual, mismatch.errors
+    if not actual.any():
+        return "It is all zeros: look for a cut in the autograd graph, or a buffer never filled."
+    if evidence.stick.exact:
+        return ""
+    rows = actual.size // actual.shape[-1]
+    if rows >= 4 and actual.shape[-1] > 1 and not evidence.stick.has_masks:
+        excess = actual - mismatch.expected.astype(actual.dtype, copy=False)
+        common = excess.mean(axis=tuple(range(actual.ndim - 1)))
+        if rows * np.vdot(common, common).real > 0.9 * np.vdot(excess, excess).real:
+            return "Every row is off by the same vector, as by a bias: dump the biases to see."
+    if not evidence.precision.coarse and 1e-4 < errors.whole < 0.02 and errors.worst < 0.05:
+        return "If part of the run computes in bf16, fp16 or TF32, give that as the precision."
+    if is_gradient(evidence.name) and errors.whole < 0.1 and mismatch.wrong_rows.mean() < 0.1:
+        return "A ReLU whose input rounded across zero can do this: dump its output to see."
+    return ""

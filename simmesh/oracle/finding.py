@@ -1,0 +1,61 @@
+"""The verdict on one tensor."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Whether a tensor's pieces equal the reference and, if they do not, why.
+
+    placements: as declared or inferred, in the notation. None if no layout fits.
+    error, tolerance: of the whole tensor or of its worst row, whichever has less room. The error
+        is infinite where there is nothing to measure.
+    cause: None for a match, except that a match can be a `tie_flip`.
+    mesh_dim, factor: where the cause has them.
+    ranks: the ranks that are wrong.
+    message: the evidence. fix: the usual remedy.
+    rank_errors: the worst row error of each rank that holds the tensor.
+    """
+
+    name: str
+    ok: bool
+    placements: str | None = None
+    error: float = math.inf
+    tolerance: float = 0.0
+    cause: str | None = None
+    mesh_dim: str | None = None
+    factor: float | None = None
+    ranks: tuple[int, ...] = ()
+    message: str = ""
+    fix: str = ""
+    rank_errors: Mapping[int, float] = field(default_factory=dict, repr=False, hash=False)
+
+    def __str__(self) -> str:
+        verdict = self.cause or "matches"
+        return " ".join(filter(None, [f"{self.name}: {verdict}.", self.message, self.fix]))
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain data. JSON has no infinity, so an error that cannot be measured is null."""
+        return {
+            "name": self.name,
+            "ok": self.ok,
+            "placements": self.placements,
+            "error": self.error if math.isfinite(self.error) else None,
+            "tolerance": self.tolerance,
+            "cause": self.cause,
+            "mesh_dim": self.mesh_dim,
+            "factor": self.factor,
+            "ranks": list(self.ranks),
+            "message": self.message,
+            "fix": self.fix,
+        }
+
+
+def listing(noun: str, items: Iterable[object], most: int = 8) -> str:
+    """ "rank 3", "ranks 0, 1" or "ranks 0, 1, 2 and 61 more"."""
+    names = [str(item) for item in items]
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return f"{noun}{'s' * (len(names) != 1)} {', '.join(names[:most])}{more}"

@@ -1,0 +1,147 @@
+"""Check a parallel run's dump against a reference run's, tensor by tensor."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from simmesh.layout import Layout, LayoutError, ProcessMesh, as_mesh
+from simmesh.oracle.compare import compare_declared
+from simmesh.oracle.files import DumpError, LazyArrays
+from simmesh.oracle.finding import Finding
+from simmesh.oracle.flips import Flips
+from simmesh.oracle.layout_file import LayoutFile, lookup, read_layout_file
+from simmesh.oracle.precision import lowest, precision_of, run_precision
+from simmesh.oracle.runs import Runs, open_runs
+from simmesh.oracle.tolerance import Context
+
+__all__ = ["CheckReport", "check"]
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """A finding for each tensor of the reference.
+
+    ordered: whether the files keep the execution order. If not, `first` is a guess from the names.
+    precision: the lowest in either run, from which the tolerances follow.
+    only_on_ranks: tensors that the reference lacks, and that were not checked.
+    """
+
+    mesh: ProcessMesh
+    tensors: tuple[Finding, ...]
+    ordered: bool
+    precision: str
+    only_on_ranks: tuple[str, ...]
+    ignored: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return self.first is None
+
+    @property
+    def first(self) -> Finding | None:
+        """The first mismatch. Those after it may be only its consequences."""
+        return next((finding for finding in self.tensors if not finding.ok), None)
+
+    def __bool__(self) -> bool:
+        """So that `assert sm.check(...)` cannot pass by oversight."""
+        return self.ok
+
+    def __str__(self) -> str:
+        return (
+            f"first mismatch: {self.first}" if self.first else f"{len(self.tensors)} tensors match"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "ok": self.ok,
+            "first": self.first.name if self.first else None,
+            "mesh": str(self.mesh),
+            "ordered": self.ordered,
+            "precision": self.precision,
+            "tensors": [finding.to_json() for finding in self.tensors],
+            "only_in_reference": [f.name for f in self.tensors if f.cause == "missing"],
+            "only_on_ranks": list(self.only_on_ranks),
+            "ignored": list(self.ignored),
+        }
+
+
+def check(
+    reference: str | os.PathLike[str],
+    ranks: str | os.PathLike[str],
+    mesh: ProcessMesh | str | None = None,
+    layout: str | os.PathLike[str] | None = None,
+    *,
+    tolerance: float | None = None,
+    precision: DTypeLike | None = None,
+    rename: Mapping[str, str] | None = None,
+    ignore: Iterable[str] = (),
+    progress: Callable[[int, int], None] | None = None,
+) -> CheckReport:
+    """Compare the file of a single-device run with the folder of a parallel run's rank files.
+
+    Give the `mesh`, to have the layouts inferred, or a `layout` file. The other arguments are the
+    command's options; `progress` is told how many tensors are done, and of how many.
+    """
+    given = _layout(mesh, layout)
+    given = replace(
+        given,
+        tolerance=given.tolerance if tolerance is None else tolerance,
+        precision=given.precision if precision is None else precision_of(precision).name,
+        rename=given.rename | dict(rename or {}),
+        ignore=(*given.ignore, *([ignore] if isinstance(ignore, str) else ignore)),
+    )
+    runs = open_runs(Path(reference), Path(ranks), given)
+    _require_axes(runs)
+    context = _context(runs)
+    flips, findings = Flips(runs, context), []
+    for name, stored in runs.references.items():
+        own = lookup(given.tolerances, name)
+        context.tolerance = given.tolerance if own is None else own
+        pieces, declared = runs.pieces(name)
+        finding = compare_declared(name, stored.load(), pieces, given.mesh, declared, context)
+        findings.append(flips.review(finding))
+        if progress:
+            progress(len(findings), len(runs.references))
+    extra = tuple(name for name in runs.held if name not in runs.references)
+    findings = flips.conclude(findings)
+    lowest_name = str(context.precision)
+    return CheckReport(given.mesh, tuple(findings), runs.ordered, lowest_name, extra, runs.ignored)
+
+
+def _layout(mesh: ProcessMesh | str | None, path: str | os.PathLike[str] | None) -> LayoutFile:
+    if path is None:
+        if mesh is None:
+            raise DumpError("give the mesh, as in --mesh dp=2,tp=3, or a file, as in --layout FILE")
+        return LayoutFile(as_mesh(mesh))
+    layout = read_layout_file(path)
+    if mesh is not None and str(as_mesh(mesh)) != str(layout.mesh):
+        raise DumpError(f"{path}: it has the mesh {layout.mesh}, not {mesh}: give only one of them")
+    return layout
+
+
+def _require_axes(runs: Runs) -> None:
+    layout = runs.layout
+    for name, stored in runs.references.items():
+        if placements := lookup(layout.placements, name):
+            try:
+                Layout(layout.mesh, placements, stored.shape)
+            except LayoutError as error:
+                raise DumpError(f"{layout.path}: {name!r}: {error}") from None
+
+
+def _context(runs: Runs) -> Context:
+    if runs.layout.precision:
+        ours = theirs = precision_of(runs.layout.precision)
+    else:
+        theirs = run_precision(runs.references.values())
+        held = (runs.held[name] for name in runs.references if name in runs.held)
+        ours = run_precision(piece for pieces in held for piece in pieces.values())
+    both = lowest([ours, theirs])
+    return Context(both.name, runs.layout.tolerance, LazyArrays(runs.references), theirs.name)
