@@ -1,0 +1,30 @@
+"""The routing ops of a Mixture of Experts, as deterministic CUDA kernels for CuPy arrays.
+
+Each function has the signature, the result and the errors of its NumPy twin in `simmesh.moe`.
+This package imports without CuPy.
+"""
+
+from kernels_cupy.choosing import random_routing, topk, topk_grad
+from kernels_cupy.grouping import (
+    assign_pos,
+    limit_by_capacity,
+    number_count,
+    prune_gate_by_capacity,
+)
+from kernels_cupy.launch import unchecked
+from kernels_cupy.moving import combine, combine_grad, permute, permute_grad
+
+__all__ = [
+    "assign_pos",
+    "combine",
+    "combine_grad",
+    "limit_by_capacity",
+    "number_count",
+    "permute",
+    "permute_grad",
+    "prune_gate_by_capacity",
+    "random_routing",
+    "topk",
+    "topk_grad",
+    "unchecked",
+]

@@ -1,0 +1,164 @@
+"""The harness catches what it is there to catch, and what only it can see of the launchers."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kernels_cupy
+from kernels_cupy import choosing, grouping, moving
+from kernels_cupy.launch import Kernels
+from tests.kernels import sweep
+from tests.kernels.compare import assert_equals_reference, on_device
+from tests.kernels.harness import build
+from tests.kernels.harness.array import waits
+from tests.kernels.harness.raw import KernelError, machine
+
+pytestmark = pytest.mark.one_process
+
+ALL_KERNELS = [grouping.KERNELS, choosing.KERNELS, moving.KERNELS]
+
+
+def planted(kernels, name, right, wrong):
+    """Our kernel `name`, with one piece of its source replaced."""
+    assert kernels.source().count(right) == 1
+    faulty = Kernels(kernels.file, name)
+    faulty.source = lambda: kernels.source().replace(right, wrong)
+    return faulty
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("__syncthreads();  // the scan is complete", ""),
+        ("__syncwarp();  // all peers have read the counter", ""),
+        ("bin += WARP) seen[warp][bin] = 0;", "bin += WARP) {}"),
+    ],
+    ids=["missing barrier", "missing warp barrier", "uninitialised shared memory"],
+)
+def test_a_planted_fault_gives_a_wrong_answer(cupy, monkeypatch, right, wrong):
+    _, (op, args), _ = sweep.slots(1000, 5)
+    assert_equals_reference(cupy, op, args)
+    faulty = planted(grouping.KERNELS, "assign_pos<i64, i64>", right, wrong)
+    monkeypatch.setattr(grouping, "KERNELS", faulty)
+    with pytest.raises(AssertionError, match="Mismatched elements"):
+        assert_equals_reference(cupy, op, args)
+
+
+def run_sanitized(*arguments):
+    def library(name):
+        return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("PMI", "OMPI"))} | {
+        "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
+    }
+    command, root = [sys.executable, *arguments], Path(__file__).parents[2]
+    return subprocess.run(command, env=env, cwd=root, capture_output=True, text=True, timeout=240)
+
+
+def test_no_kernel_trips_a_sanitizer_even_on_bad_input():
+    for kernels in ALL_KERNELS:  # g++ itself is slow under ASan
+        build.library(kernels.source(), kernels.names, build.SANITIZED)
+    done = run_sanitized("-m", "tests.kernels.sanitized")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout == f"{len(list(sweep.every_kernel()))} cases\n"
+
+
+def test_a_planted_write_out_of_bounds_is_reported():
+    name, right = "number_count<i64>", "&totals[share.first_expert + bin]"
+    source = planted(grouping.KERNELS, name, right, "&totals[bin + 1]").source()
+    build.library(source, (name,), build.SANITIZED)
+    script = f"""
+from tests.kernels.sanitized import sanitized_stand_in
+from kernels_cupy import grouping
+cupy = sanitized_stand_in()
+grouping.KERNELS.names, grouping.KERNELS.source = ({name!r},), lambda: {source!r}
+grouping.number_count(cupy.arange(5), 5)
+"""
+    done = run_sanitized("-c", script)
+    assert done.returncode != 0
+    assert "heap-buffer-overflow" in done.stderr
+    assert "WRITE of size 8" in done.stderr
+    assert "grouping.cu:" in done.stderr
+
+
+SAMPLES = """
+__global__ void scale(float* x, int factor) { x[threadIdx.x] *= factor; }
+__global__ void early_exit() { if (threadIdx.x >= 32) return; __syncthreads(); }
+__global__ void lone_shuffle() { if (threadIdx.x) __shfl_sync(~0u, 1, 0); }
+__global__ void arrivals(int* n, int* order) {
+  order[atomicAdd(n, 1)] = blockIdx.x * 64 + threadIdx.x;
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def sample(cupy):
+    names = ("scale", "early_exit", "lone_shuffle", "arrivals")
+    module = cupy.RawModule(code=SAMPLES, name_expressions=names)
+    return lambda name, *args, grid=1: module.get_function(name)((grid,), (64,), args)
+
+
+def test_threads_that_fail_to_meet_are_an_error(sample):
+    with pytest.raises(KernelError, match=r"is at a barrier .* but 32 has exited"):
+        sample("early_exit")
+    with pytest.raises(KernelError, match=r"0 has exited .* but 1 is at a warp op"):
+        sample("lone_shuffle")
+
+
+def test_blocks_warps_and_lanes_are_all_shuffled(cupy, sample):
+    order = cupy.empty(16 * 64, np.int32)
+    sample("arrivals", cupy.zeros(1, np.int32), order, grid=16)
+    order = order.get().reshape(16, 2, 32)
+    assert sorted(order.flat) == list(range(order.size))
+    for arrivals in (order[:, 0, 0], order[:, :, 0], order):
+        assert (np.diff(arrivals) < 0).any()
+        assert (np.diff(arrivals) > 0).any()
+
+
+def test_arguments_are_held_to_the_signature(cupy, sample):
+    x, one = cupy.ones(64, np.float32), np.int32(1)
+    for args, grid, message in [
+        ((x,), 1, "takes 2 arguments, not 1"),
+        ((x, 1), 1, "takes int, but was given int"),
+        ((x.astype(float), one), 1, r"takes float\*, but was given ndarray float64"),
+        ((x.get(), one), 1, r"takes float\*"),
+        ((x[::2], one), 1, "would ignore the strides"),
+        ((x, one), 0, "0 blocks"),
+    ]:
+        with pytest.raises(KernelError, match=message):
+            sample("scale", *args, grid=grid)
+
+
+def test_new_memory_is_poisoned(cupy):
+    assert (cupy.empty(3, np.int64).get() < -1).all()
+
+
+def test_the_sweep_launches_every_instantiation_and_waits_only_where_it_must(cupy):
+    machine.launched.clear()
+    for op, args in sweep.every_kernel():
+        args = [on_device(cupy, arg) for arg in args.values()]
+        waits.clear()
+        with kernels_cupy.unchecked():
+            getattr(kernels_cupy, op)(*args)
+        assert waits.total() == (op == "assign_pos")
+    assert set(machine.launched) == {name for kernels in ALL_KERNELS for name in kernels.names}
+
+
+def test_small_input_takes_one_launch_and_one_wait(cupy):
+    for op, args in [*sweep.slots(4096, 8), *sweep.scores(9, 8, 2, np.float32)]:
+        machine.launched.clear()
+        waits.clear()
+        getattr(kernels_cupy, op)(*(on_device(cupy, arg) for arg in args.values()))
+        assert (len(machine.launched), waits.total()) == (1, op != "number_count")
+
+
+def test_an_array_on_another_gpu_is_refused(cupy):
+    with cupy.cuda.Device(1):
+        numbers = cupy.arange(3)
+    with pytest.raises(ValueError, match="numbers is on GPU 1, but the current one is GPU 0"):
+        kernels_cupy.number_count(numbers, 3)
