@@ -113,9 +113,9 @@ def _flatten(title: str, table: Any, prefix: str = "") -> Iterator[tuple[str, An
         raise ValueError(f"{title} must be a table: write [{title}] above its entries")
     for key, value in table.items():
         if isinstance(value, dict):
-            yield from _flatten(title, value, f"{prefix}{key.strip()}.")
+            yield from _flatten(title, value, f"{prefix}{key.strip(' ')}.")
         else:
-            yield prefix + key.strip(), value
+            yield prefix + key.strip(" "), value
 
 
 def _mesh(value: Any) -> ProcessMesh:

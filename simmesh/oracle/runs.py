@@ -148,6 +148,8 @@ def _on_mesh(claim: Claim | None, mesh: ProcessMesh, reference: Stored) -> Decla
     if claim is None:
         return unknown
     placements = as_placements(claim.placements)
+    if not claim.mesh_shape:
+        return placements
     if any(isinstance(p, Shard) and p.dim >= len(reference.shape) for p in placements):
         return unknown
     sizes = dict(zip(mesh.dim_names, mesh.shape, strict=True))

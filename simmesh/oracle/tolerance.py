@@ -94,9 +94,10 @@ class Context:
         """A ReLU whose input rounds across zero switches a whole term of the gradient on or off.
 
         A forward error e switches a share of about e of them, which is an error of sqrt(e). In 16
-        bits that is sure to happen. In 32 it is rare, so it has to be seen.
+        bits that is sure to happen, unless the forward passes agree bit for bit. In 32 bits it is
+        rare, so it has to be seen.
         """
-        forward = precision.eps if self._forward is None else self._forward
+        forward = 0 if self._forward == 0 else max(self._forward or 0, precision.eps)
         return 3 * math.sqrt(max(forward if precision.coarse else 0, 4 * self._kinks))
 
     def learn(self, name: str, errors: Errors, size: int) -> None:

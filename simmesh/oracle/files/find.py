@@ -41,8 +41,8 @@ def _read_file(path: Path) -> TensorFile:
         raise DumpError("it is not a regular file")
     with path.open("rb") as file:
         head = file.read(9)
-    if not head:
-        raise DumpError("it is empty: write it again")
+    if len(head) < 9 and not head.endswith(b"."):  # a pickle can be that short
+        raise DumpError("it is empty or truncated: write it again")
     if head[8:] == b"{" and (head[5:8] == bytes(3) or path.suffix == ".safetensors"):
         return read_safetensors(path)
     if head.startswith(b"\x93NUMPY"):

@@ -26,7 +26,7 @@ class Claim:
     """The placements that the stack itself gave a tensor, on the stack's own mesh."""
 
     placements: tuple[str, ...]
-    mesh_shape: Shape
+    mesh_shape: Shape  # empty where the user gave the placements, for the whole mesh
     dim_names: tuple[str, ...] | None = None
 
 

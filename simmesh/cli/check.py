@@ -1,0 +1,71 @@
+"""Compare a parallel run's dump with a single-device run's, and name the first wrong tensor."""
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from simmesh.oracle.report import check
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("reference", metavar="REFERENCE", help="the single-device run's file or folder")
+    add("ranks", metavar="RANKS_DIR", help="a folder with a file for each rank, or a checkpoint")
+    add("--mesh", metavar="M", help="such as dp=2,tp=3; the layouts are then inferred")
+    add("--layout", metavar="FILE", help="a TOML file with the mesh and the placements")
+    add("--precision", metavar="DTYPE", help="the lowest that the runs compute in, such as bf16")
+    add("--tolerance", type=float, metavar="X", help="the relative error to allow in every tensor")
+    add(
+        "--rename",
+        action="append",
+        default=[],
+        metavar="OLD=NEW",
+        help="replace a prefix of the names on the ranks",
+    )
+    add("--ignore", action="append", default=[], metavar="GLOB", help="leave out these tensors")
+    add("--all", action="store_true", help="list every tensor, however many")
+    add("--json", action="store_true", help="print one JSON object and nothing else")
+
+
+def run(args: Namespace) -> int:
+    for entry in args.rename:
+        if "=" not in entry:
+            raise ValueError(
+                f"cannot read --rename {entry}: write OLD=NEW, or OLD= to drop a prefix"
+            )
+    with _progress_bar() as progress:
+        report = check(
+            args.reference,
+            args.ranks,
+            args.mesh,
+            args.layout,
+            tolerance=args.tolerance,
+            precision=args.precision,
+            rename=dict(entry.split("=", 1) for entry in args.rename),
+            ignore=args.ignore,
+            progress=progress,
+        )
+    if args.json:
+        print(json.dumps(report.to_json(), allow_nan=False))
+    else:
+        from rich.console import Console
+
+        from simmesh.show.findings import print_check_report
+
+        print_check_report(report, Console(), args.all)
+    return 0 if report.ok else 1
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("checking", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
