@@ -7,6 +7,7 @@ This package imports without CuPy.
 from kernels_cupy.choosing import random_routing, topk, topk_grad
 from kernels_cupy.grouping import (
     assign_pos,
+    group_by_expert,
     limit_by_capacity,
     number_count,
     prune_gate_by_capacity,
@@ -18,6 +19,7 @@ __all__ = [
     "assign_pos",
     "combine",
     "combine_grad",
+    "group_by_expert",
     "limit_by_capacity",
     "number_count",
     "permute",

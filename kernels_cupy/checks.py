@@ -43,6 +43,12 @@ def assign_pos(x: Shaped, cum_count: Shaped) -> None:
     _can_count("cum_count", cum_count, x.size)
 
 
+def group_by_expert(x: Shaped, n_expert: int) -> None:
+    _array("x", x, "integer")
+    _at_least("n_expert", n_expert, 0)
+    _can_count("x", x, x.size)
+
+
 def limit_by_capacity(expert_count: Shaped, capacity: Shaped, n_worker: int) -> None:
     _array("capacity", capacity, "integer", ("n_expert",))
     _per_worker(expert_count, capacity.size, _at_least("n_worker", n_worker, 1))

@@ -21,14 +21,14 @@ from kernels_cupy.launch import (
 )
 
 WINDOW = 1024  # as in grouping.cu
-MIN_TILE = 1024  # slots
+CHUNK = 2048  # likewise; a tile is a whole number of chunks
 MAX_TILES = 256  # enough to fill a GPU, and few enough for each block to sum those before it
 ONE_LAUNCH = 16384  # up to this many slots, a second launch costs more than it saves
 
 KERNELS = Kernels(
     "grouping.cu",
-    *instances("number_count", IDS.values()),
-    *instances("count_tiles", IDS.values()),
+    *instances("count", IDS.values()),
+    *instances("running_total", IDS.values()),
     *instances("assign_pos", IDS.values(), IDS.values()),
     *instances("prune_gate_by_capacity", IDS.values(), IDS.values()),
     *instances("limit_by_capacity", IDS.values(), IDS.values()),
@@ -39,12 +39,7 @@ def number_count(numbers: DeviceArray, upper_range: int) -> DeviceArray:
     """How many slots chose each expert. Ids outside [0, upper_range) are skipped."""
     numbers = dense("numbers", numbers)
     checks.number_count(numbers, upper_range)
-    n_expert = int(upper_range)
-    tile, n_tile, n_thread = _tiling(numbers.size, n_expert, min_tile=ONE_LAUNCH)
-    totals = (empty if n_tile == 1 else zeros)(n_expert, numbers.dtype)
-    name = f"number_count<{c_type(numbers.dtype)}>"
-    KERNELS.launch(name, n_thread, numbers, numbers.size, tile, n_expert, totals)
-    return totals
+    return _totals(numbers, int(upper_range), None)
 
 
 def assign_pos(x: DeviceArray, cum_count: DeviceArray) -> DeviceArray:
@@ -54,15 +49,18 @@ def assign_pos(x: DeviceArray, cum_count: DeviceArray) -> DeviceArray:
     """
     x, cum_count = dense("x", x), dense("cum_count", cum_count)
     checks.assign_pos(x, cum_count)
-    pos = empty(x.size, cum_count.dtype)
-    _rank("assign_pos", x, cum_count, pos, status.address(even_unchecked=True))
-    invalid, size = status.wait()
-    if invalid:
-        ids = x.get()
-        checks.valid_ids("x", ids, cum_count.size)
-        counts = np.bincount(ids[ids != checks.DROPPED], minlength=cum_count.size)
-        checks.valid_cum_count(cum_count.get(), counts)
-    return pos if size == pos.size else pos[:size]
+    return _assign(x, cum_count, _table(x, cum_count.size))
+
+
+def group_by_expert(x: DeviceArray, n_expert: int) -> tuple[DeviceArray, DeviceArray]:
+    """`number_count` and `assign_pos` in one go: the counts and the positions, in `x`'s dtype."""
+    x = dense("x", x)
+    checks.group_by_expert(x, n_expert)
+    n_expert = int(n_expert)
+    table = _new_table(x, n_expert)
+    counts, cum_count = _totals(x, n_expert, table), empty(n_expert, x.dtype)
+    KERNELS.launch(f"running_total<{c_type(x.dtype)}>", BLOCK, counts, n_expert, cum_count)
+    return counts, _assign(x, cum_count, table)
 
 
 def limit_by_capacity(
@@ -88,28 +86,56 @@ def prune_gate_by_capacity(
     gate_idx, expert_count = dense("gate_idx", gate_idx), dense("expert_count", expert_count)
     checks.prune_gate_by_capacity(gate_idx, expert_count, n_expert, n_worker)
     pruned = empty(gate_idx.shape, gate_idx.dtype)
-    _rank("prune_gate_by_capacity", gate_idx, expert_count, pruned, status.address())
+    name = f"prune_gate_by_capacity<{c_type(gate_idx.dtype)}, {c_type(expert_count.dtype)}>"
+    args = _table(gate_idx, expert_count.size), expert_count, pruned, status.address()
+    _launch(name, gate_idx, _tile(gate_idx), expert_count.size, *args)
     if status.invalid():
         checks.valid_ids("gate_idx", gate_idx.get(), expert_count.size)
         checks.valid_counts("expert_count", expert_count.get())
     return pruned
 
 
-def _rank(
-    kernel: str, ids: DeviceArray, counts: DeviceArray, out: DeviceArray, address: int | None
-) -> None:
-    """Launch one of the kernels built on `rank_slots`. `counts` has an entry for each expert."""
-    tile, n_tile, n_thread = _tiling(ids.size, counts.size, MIN_TILE)
-    slots, table = (ids, ids.size, tile, counts.size), None
-    if ids.size > ONE_LAUNCH:
-        table = empty((n_tile, counts.size), np.uint32)
-        KERNELS.launch(f"count_tiles<{c_type(ids.dtype)}>", n_thread, *slots, table)
-    name = f"{kernel}<{c_type(ids.dtype)}, {c_type(counts.dtype)}>"
-    KERNELS.launch(name, n_thread, *slots, table, counts, out, address)
+def _assign(x: DeviceArray, cum_count: DeviceArray, table: DeviceArray | None) -> DeviceArray:
+    pos, n_expert = empty(x.size, cum_count.dtype), cum_count.size
+    name = f"assign_pos<{c_type(x.dtype)}, {c_type(cum_count.dtype)}>"
+    _launch(name, x, _tile(x), n_expert, table, cum_count, pos, status.address(even_unchecked=True))
+    invalid, size = status.wait()
+    if invalid:
+        ids = x.get()
+        checks.valid_ids("x", ids, n_expert)
+        counts = np.bincount(ids[ids != checks.DROPPED], minlength=n_expert)
+        checks.valid_cum_count(cum_count.get(), counts)
+    return pos if size == pos.size else pos[:size]
 
 
-def _tiling(n_slot: int, n_expert: int, min_tile: int) -> tuple[int, int, int]:
-    """Slots to a tile, tiles, and threads. Empty input still gets a block, to check the counts."""
-    tile = max(min_tile, ceil_div(n_slot, MAX_TILES * BLOCK) * BLOCK)
-    n_tile, n_window = ceil_div(n_slot, tile) or 1, ceil_div(n_expert, WINDOW) or 1
-    return tile, n_tile, n_tile * n_window * BLOCK
+def _totals(ids: DeviceArray, n_expert: int, table: DeviceArray | None) -> DeviceArray:
+    """Each expert's slots. Also fills `table`, if given."""
+    one_block = ids.size <= ONE_LAUNCH  # with no atomics, nothing has to be zeroed first
+    totals = (empty if one_block else zeros)(n_expert, ids.dtype)
+    tile = ONE_LAUNCH if one_block else _tile(ids)
+    _launch(f"count<{c_type(ids.dtype)}>", ids, tile, n_expert, table, totals)
+    return totals
+
+
+def _table(ids: DeviceArray, n_expert: int) -> DeviceArray | None:
+    """Each expert's slots in each tile, or None for an input so small that it needs no table."""
+    table = _new_table(ids, n_expert)
+    if table is not None:
+        _launch(f"count<{c_type(ids.dtype)}>", ids, _tile(ids), n_expert, table, None)
+    return table
+
+
+def _new_table(ids: DeviceArray, n_expert: int) -> DeviceArray | None:
+    if ids.size <= ONE_LAUNCH:
+        return None
+    return empty((ceil_div(ids.size, _tile(ids)), n_expert), np.uint32)
+
+
+def _tile(ids: DeviceArray) -> int:
+    return CHUNK * (ceil_div(ids.size, MAX_TILES * CHUNK) or 1)
+
+
+def _launch(name: str, ids: DeviceArray, tile: int, n_expert: int, *args: object) -> None:
+    """A block for each tile and window. Empty input still gets one, to check the counts."""
+    n_block = (ceil_div(ids.size, tile) or 1) * (ceil_div(n_expert, WINDOW) or 1)
+    KERNELS.launch(name, n_block * BLOCK, ids, ids.size, tile, n_expert, *args)

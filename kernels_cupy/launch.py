@@ -131,13 +131,17 @@ class _Status(threading.local):
         self._fields[0] = self._fields[1] = 0
         return int(self._memory.ptr)
 
-    def invalid(self) -> bool:
-        """Whether the kernel met bad values. Waits for it, unless the check is off."""
-        return _checking.get() and self.wait()[0]
+    def mark(self) -> Any:
+        """An event for the work launched so far, so that the check need not wait for later work."""
+        return sys.modules["cupy"].cuda.get_current_stream().record() if _checking.get() else None
 
-    def wait(self) -> tuple[bool, int]:
+    def invalid(self, mark: Any = None) -> bool:
+        """Whether the kernel met bad values. Waits for it, unless the check is off."""
+        return _checking.get() and self.wait(mark)[0]
+
+    def wait(self, mark: Any = None) -> tuple[bool, int]:
         """Wait for the kernel: whether it failed the check, and the size of its output."""
-        sys.modules["cupy"].cuda.get_current_stream().synchronize()
+        (mark or sys.modules["cupy"].cuda.get_current_stream()).synchronize()
         return _checking.get() and bool(self._fields[0]), self._fields[1]
 
 

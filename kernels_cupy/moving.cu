@@ -21,7 +21,8 @@ __global__ void invert(const Id* pos, i64 n_row, i64 n_slot, u64* inverse, void*
   const bool owned = within(slot, n_slot) && atomicExch(&inverse[slot], u64(row) + 1) == 0;
   if (!owned && slot != DROPPED) complain(status);
   if (!rows) return;
-  for (unsigned blank = __ballot_sync(ALL_LANES, row < n_row && !owned); blank; blank &= blank - 1) {
+  unsigned blank = __ballot_sync(ALL_LANES, row < n_row && !owned);
+  for (; blank; blank &= blank - 1) {
     char* bytes = static_cast<char*>(rows) + (row - lane_id() + __ffs(blank) - 1) * row_bytes;
     for (i64 i = lane_id(); i < row_bytes; i += WARP) bytes[i] = 0;
   }
@@ -41,7 +42,9 @@ struct Piece {
   __device__ void read(const void* __restrict__ array, i64 row, P (&packs)[DEPTH]) const {
     const P* from = static_cast<const P*>(array) + row * n_pack;
 #pragma unroll
-    for (int i = 0; i < DEPTH; i++) packs[i] = first + i * WARP < n_pack ? from[first + i * WARP] : P{};
+    for (int i = 0; i < DEPTH; i++) {
+      packs[i] = first + i * WARP < n_pack ? from[first + i * WARP] : P{};
+    }
   }
 
   template <class P>
@@ -115,6 +118,8 @@ __global__ void combine_grad(const T* __restrict__ grad, const T* __restrict__ r
       reinterpret_cast<P*>(rows_grad)[row * n_pack + column] = pack;
     }
   }
-  for (int step = WARP / 2; step > 0; step /= 2) dot = add(dot, __shfl_xor_sync(ALL_LANES, dot, step));
+  for (int step = WARP / 2; step > 0; step /= 2) {
+    dot = add(dot, __shfl_xor_sync(ALL_LANES, dot, step));
+  }
   if (lane_id() == 0) store(weights_grad, weights_format, slot, dot);
 }

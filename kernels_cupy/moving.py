@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -47,11 +49,11 @@ def permute(x: DeviceArray, pos: DeviceArray, topk: int) -> DeviceArray:
     checks.permute(x, pos, topk)
     n_token, topk = x.shape[0], int(topk)
     rows = empty((pos.size, *x.shape[1:]), x.dtype)
-    inverse = _invert(pos, n_token * topk, rows)
     size = _alignment(x)
     n_pack = _row_bytes(x) // size
-    args = x, inverse, n_token, topk, n_pack, rows
-    KERNELS.launch(f"permute<{_BYTE_PACKS[size]}>", _threads(n_token, n_pack), *args)
+    with _inverted(pos, n_token * topk, rows) as inverse:
+        args = x, inverse, n_token, topk, n_pack, rows
+        KERNELS.launch(f"permute<{_BYTE_PACKS[size]}>", _threads(n_token, n_pack), *args)
     return rows
 
 
@@ -82,11 +84,11 @@ def combine_grad(
     checks.combine_grad(grad, rows, pos, weights)
     grad, rows = _realigned(grad), _realigned(rows)
     rows_grad, weights_grad = empty(rows.shape, rows.dtype), empty(weights.shape, weights.dtype)
-    inverse = _invert(pos, weights.size, rows_grad)
     pack, n_pack = _float_pack(rows)
-    inputs = grad, rows, inverse, weights, float_format(weights.dtype)
-    args = *inputs, weights.size, weights.shape[1], n_pack, rows_grad, weights_grad
-    KERNELS.launch(f"combine_grad<{pack}>", weights.size * WARP, *args)
+    with _inverted(pos, weights.size, rows_grad) as inverse:
+        inputs = grad, rows, inverse, weights, float_format(weights.dtype)
+        args = *inputs, weights.size, weights.shape[1], n_pack, rows_grad, weights_grad
+        KERNELS.launch(f"combine_grad<{pack}>", weights.size * WARP, *args)
     return rows_grad, weights_grad
 
 
@@ -94,23 +96,28 @@ def _combine(
     rows: DeviceArray, pos: DeviceArray, weights: DeviceArray | None, n_token: int, topk: int
 ) -> DeviceArray:
     combined = empty((n_token, rows.shape[1]), rows.dtype)
-    inverse = _invert(pos, n_token * topk, None)
     pack, n_pack = _float_pack(rows)
     weights_format = 0 if weights is None else float_format(weights.dtype)
-    args = rows, inverse, weights, weights_format, n_token, topk, n_pack, combined
-    KERNELS.launch(f"combine<{pack}>", _threads(n_token, n_pack), *args)
+    with _inverted(pos, n_token * topk, None) as inverse:
+        args = rows, inverse, weights, weights_format, n_token, topk, n_pack, combined
+        KERNELS.launch(f"combine<{pack}>", _threads(n_token, n_pack), *args)
     return combined
 
 
-def _invert(pos: DeviceArray, n_slot: int, rows: DeviceArray | None) -> DeviceArray:
-    """Each slot's row, as `invert` writes it. Also checks `pos`, and zeroes unowned `rows`."""
+@contextlib.contextmanager
+def _inverted(pos: DeviceArray, n_slot: int, rows: DeviceArray | None) -> Iterator[DeviceArray]:
+    """Each slot's row, as `invert` writes it. Zeroes the `rows` that no slot owns.
+
+    The verdict on `pos` is read on the way out, so the GPU has its next kernel in the meantime.
+    """
     inverse = zeros(n_slot, np.uint64)
     row_bytes = 0 if rows is None else _row_bytes(rows)
     args = pos, pos.size, n_slot, inverse, rows, row_bytes, status.address()
     KERNELS.launch(f"invert<{c_type(pos.dtype)}>", pos.size, *args)
-    if status.invalid():
+    inverted = status.mark()
+    yield inverse
+    if status.invalid(inverted):
         checks.valid_pos(pos.get(), n_slot)
-    return inverse
 
 
 def _row_bytes(array: DeviceArray) -> int:

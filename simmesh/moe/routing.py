@@ -19,6 +19,7 @@ __all__ = [
     "assign_pos",
     "combine",
     "combine_grad",
+    "group_by_expert",
     "limit_by_capacity",
     "number_count",
     "permute",
@@ -31,7 +32,7 @@ __all__ = [
 
 Array = NDArray[Any]
 
-_CHUNK = 1 << 16  # elements that stay in the CPU's cache over several passes
+_CHUNK = 1 << 17  # elements that stay in the CPU's cache over several passes
 
 
 def number_count(numbers: ArrayLike, upper_range: int) -> Array:
@@ -49,9 +50,18 @@ def assign_pos(x: ArrayLike, cum_count: ArrayLike) -> Array:
     x, cum_count = _ints("x", x), _ints("cum_count", cum_count)
     checks.assign_pos(x, cum_count)
     checks.valid_ids("x", x, cum_count.size)
-    pos, counts = _group_by_expert(x, cum_count.size)
+    pos, counts = _stable_order(x, cum_count.size)
     checks.valid_cum_count(cum_count, counts)
     return pos.astype(cum_count.dtype, copy=False)
+
+
+def group_by_expert(x: ArrayLike, n_expert: int) -> tuple[Array, Array]:
+    """`number_count` and `assign_pos` in one go: the counts and the positions, in `x`'s dtype."""
+    x = _ints("x", x)
+    checks.group_by_expert(x, n_expert)
+    checks.valid_ids("x", x, n_expert)
+    pos, counts = _stable_order(x, int(n_expert))
+    return counts.astype(x.dtype, copy=False), pos.astype(x.dtype, copy=False)
 
 
 def limit_by_capacity(expert_count: ArrayLike, capacity: ArrayLike, n_worker: int) -> Array:
@@ -79,7 +89,7 @@ def prune_gate_by_capacity(
     checks.prune_gate_by_capacity(gate_idx, expert_count, n_expert, n_worker)
     checks.valid_ids("gate_idx", gate_idx, expert_count.size)
     checks.valid_counts("expert_count", expert_count)
-    pos, counts = _group_by_expert(gate_idx, expert_count.size)
+    pos, counts = _stable_order(gate_idx, expert_count.size)
     cutoff = counts.cumsum() - counts + np.minimum(counts, expert_count.ravel())
     pruned = gate_idx.flatten()
     pruned[pos[np.arange(pos.size) >= cutoff.repeat(counts)]] = DROPPED
@@ -114,10 +124,12 @@ def topk(scores: ArrayLike, k: int) -> tuple[Array, Array]:
     indices = np.empty((len(table), k), np.int64)
     step = max(1, _CHUNK // table.shape[1])
     for start in range(0, len(table), step):
-        chunk = slice(start, start + step)
-        values[chunk], indices[chunk] = _largest(table[chunk], k)
-    if np.isnan(values[:, 0]).any():
-        checks.valid_scores("scores", scores)
+        part = slice(start, start + step)
+        chunk = np.ascontiguousarray(table[part], _accumulator(scores))
+        if np.isnan(chunk.max()):
+            checks.valid_scores("scores", scores)
+        indices[part] = _largest(chunk, int(k))
+        values[part] = np.take_along_axis(table[part], indices[part], axis=1)
     shape = (*scores.shape[:-1], k)
     return values.reshape(shape), indices.reshape(shape)
 
@@ -203,7 +215,7 @@ def _histogram(ids: Array, n_expert: int) -> Array:
     return counts[:-1]
 
 
-def _group_by_expert(ids: Array, n_expert: int) -> tuple[Array, Array]:
+def _stable_order(ids: Array, n_expert: int) -> tuple[Array, Array]:
     """The live slots in stable order of expert, and how many each expert has."""
     counts = _histogram(ids, n_expert)
     n_live = int(counts.sum())
@@ -213,20 +225,33 @@ def _group_by_expert(ids: Array, n_expert: int) -> tuple[Array, Array]:
     return keys.argsort(kind="stable")[:n_live], counts
 
 
-def _largest(scores: Array, k: int) -> tuple[Array, Array]:
-    """Top-k by striking out each row's maximum k times. A row with a NaN yields it first."""
-    left = scores.astype(_accumulator(scores), order="C")
-    flat, row_start = left.ravel(), np.arange(0, left.size, left.shape[1])
-    values, indices = np.empty((k, len(left)), left.dtype), np.empty((k, len(left)), np.int64)
-    for value, index in zip(values, indices, strict=True):
-        best = row_start + left.argmax(axis=1, out=index)  # argmax takes the first of equals
-        value[:] = flat[best]
-        flat[best] = -np.inf
+def _largest(scores: Array, k: int) -> Array:
+    """The indices of each row's top k, found by striking out its maximum k times."""
+    if 16 * k >= scores.shape[1]:  # so many passes would cost more than one sort
+        return _descending(scores, k)
+    left, row_start = scores.flatten(), np.arange(0, scores.size, scores.shape[1])
+    indices = np.empty((k, len(scores)), np.int64)
+    for index in indices:
+        left.reshape(scores.shape).argmax(axis=1, out=index)  # it takes the first of equals
+        best = left[row_start + index]
+        left[row_start + index] = -np.inf
     # A score of -inf looks like one already struck out, so rows that reach one are sorted.
-    if (reached := values[-1] == -np.inf).any():
-        negated = -scores[reached].astype(left.dtype)
-        indices.T[reached] = negated.argsort(axis=1, kind="stable")[:, :k]
-    return values.T, indices.T
+    if (reached := best == -np.inf).any():
+        indices.T[reached] = _descending(scores[reached], k)
+    return indices.T
+
+
+def _descending(scores: Array, k: int) -> Array:
+    """The first k of each row's stable argsort, from the largest down."""
+    if scores.dtype == np.float64:
+        return (-scores).argsort(axis=1, kind="stable")[:, :k]
+    # NumPy sorts values with SIMD, so pack each score and its index into one integer.
+    bits = (0 - scores).view(np.int32)  # unlike negation, this leaves no -0.0
+    keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).astype(np.int64)  # ordered as the floats are
+    keys <<= 32
+    keys |= np.arange(scores.shape[1])
+    keys.sort(axis=1)
+    return keys[:, :k] & 0xFFFFFFFF
 
 
 def _accumulator(array: Array) -> DTypeLike:

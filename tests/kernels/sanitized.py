@@ -18,7 +18,7 @@ def spoil(op, name, value, rng):
     """Ids, counts and scores with a quarter of their entries replaced by absurd ones."""
     if name == "scores":
         absurd = [np.nan, -np.nan, np.inf]
-    elif name in INDEX_ARGUMENTS or (op, name) == ("assign_pos", "x"):
+    elif name in INDEX_ARGUMENTS or (name == "x" and op != "permute"):
         limits = np.iinfo(value.dtype)
         absurd = [limits.min, limits.max, -2, 0, 5, 9, value.size]
     else:

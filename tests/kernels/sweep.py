@@ -9,7 +9,7 @@ from tests.routing.cases import FLOATS, INTS
 
 
 def slots(n_slot, n_expert, id_type=np.int64, count_type=np.int64):
-    """The three ops that count or rank slots, on the same ids."""
+    """The ops that count or rank slots, on the same ids."""
     rng = np.random.default_rng(n_slot)
     x = rng.integers(-1, n_expert, n_slot).astype(id_type)
     x[rng.random(n_slot) < 0.3] = n_expert - 1
@@ -18,6 +18,7 @@ def slots(n_slot, n_expert, id_type=np.int64, count_type=np.int64):
     yield "assign_pos", {"x": x, "cum_count": counts.cumsum(dtype=count_type)}
     quota = {"expert_count": (counts + 1) // 2, "n_expert": n_expert, "n_worker": 1}
     yield "prune_gate_by_capacity", {"gate_idx": x, **quota}
+    yield "group_by_expert", {"x": x, "n_expert": n_expert}
 
 
 def rows(n_token, topk, width, dtype, id_type=np.int64):
@@ -47,7 +48,7 @@ def scores(n_token, n_expert, k, dtype, id_type=np.int64):
 
 def every_kernel():
     for one, other in itertools.product(INTS, INTS):
-        yield from slots(grouping.ONE_LAUNCH + 1 if one == other else 1100, 5, one, other)
+        yield from slots(grouping.ONE_LAUNCH + 1 if one == other else 2100, 5, one, other)
         asked, capacity = np.arange(210, dtype=one) % 7, np.array([0, 130, 999], other)
         yield "limit_by_capacity", {"expert_count": asked, "capacity": capacity, "n_worker": 70}
     yield from slots(300, grouping.WINDOW + 1)

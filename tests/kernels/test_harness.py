@@ -14,7 +14,7 @@ from kernels_cupy.launch import Kernels
 from tests.kernels import sweep
 from tests.kernels.compare import assert_equals_reference, on_device
 from tests.kernels.harness import build
-from tests.kernels.harness.array import waits
+from tests.kernels.harness.device_array import waits
 from tests.kernels.harness.raw import KernelError, machine
 
 pytestmark = pytest.mark.one_process
@@ -35,12 +35,12 @@ def planted(kernels, name, right, wrong):
     [
         ("__syncthreads();  // the scan is complete", ""),
         ("__syncwarp();  // all peers have read the counter", ""),
-        ("bin += WARP) seen[warp][bin] = 0;", "bin += WARP) {}"),
+        ("mine[bin] = 0;", "{}"),
     ],
     ids=["missing barrier", "missing warp barrier", "uninitialised shared memory"],
 )
 def test_a_planted_fault_gives_a_wrong_answer(cupy, monkeypatch, right, wrong):
-    _, (op, args), _ = sweep.slots(1000, 5)
+    op, args = "assign_pos", dict(sweep.slots(1000, 5))["assign_pos"]
     assert_equals_reference(cupy, op, args)
     faulty = planted(grouping.KERNELS, "assign_pos<i64, i64>", right, wrong)
     monkeypatch.setattr(grouping, "KERNELS", faulty)
@@ -69,8 +69,8 @@ def test_no_kernel_trips_a_sanitizer_even_on_bad_input():
 
 
 def test_a_planted_write_out_of_bounds_is_reported():
-    name, right = "number_count<i64>", "&totals[share.first_expert + bin]"
-    source = planted(grouping.KERNELS, name, right, "&totals[bin + 1]").source()
+    name, right = "count<i64>", "totals[expert] = "
+    source = planted(grouping.KERNELS, name, right, "totals[expert + 1] = ").source()
     build.library(source, (name,), build.SANITIZED)
     script = f"""
 from tests.kernels.sanitized import sanitized_stand_in
@@ -145,7 +145,7 @@ def test_the_sweep_launches_every_instantiation_and_waits_only_where_it_must(cup
         waits.clear()
         with kernels_cupy.unchecked():
             getattr(kernels_cupy, op)(*args)
-        assert waits.total() == (op == "assign_pos")
+        assert waits.total() == (op in ("assign_pos", "group_by_expert"))
     assert set(machine.launched) == {name for kernels in ALL_KERNELS for name in kernels.names}
 
 
@@ -154,7 +154,8 @@ def test_small_input_takes_one_launch_and_one_wait(cupy):
         machine.launched.clear()
         waits.clear()
         getattr(kernels_cupy, op)(*(on_device(cupy, arg) for arg in args.values()))
-        assert (len(machine.launched), waits.total()) == (1, op != "number_count")
+        assert len(machine.launched) == (3 if op == "group_by_expert" else 1)
+        assert waits.total() == (op != "number_count")
 
 
 def test_an_array_on_another_gpu_is_refused(cupy):

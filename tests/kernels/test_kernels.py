@@ -41,7 +41,7 @@ def test_every_instantiation(cupy, order):
         (grouping.ONE_LAUNCH, 64),
         (grouping.ONE_LAUNCH + 1, 4096),
         (2000, 10_000),
-        (grouping.MAX_TILES * grouping.MIN_TILE + 1, 256),
+        (grouping.MAX_TILES * grouping.CHUNK + 1, 256),
     ],
 )
 def test_where_the_tiling_changes(cupy, n_slot, n_expert):
@@ -64,6 +64,7 @@ def test_recorded_cases(cupy):
     ("op", "args"),
     [
         ("number_count", ([3], 0)),
+        ("group_by_expert", ([-1], 0)),
         ("assign_pos", ([-1], np.empty(0, int))),
         ("limit_by_capacity", (np.empty(0, int), np.empty(0, int), 2)),
         ("limit_by_capacity", ([2**63 - 1] * 70, [2**63 - 1], np.int32(70))),
@@ -83,7 +84,7 @@ def test_degenerate_input(cupy, op, args):
 
 
 def test_a_dot_product_does_not_depend_on_layout(cupy):
-    *_, (_, args) = sweep.rows(4, 2, 512, np.float32)
+    args = dict(sweep.rows(4, 2, 512, np.float32))["combine_grad"]
     results = [
         kernels_cupy.combine_grad(*(on_device(cupy, arg, layout) for arg in args.values()))[1].get()
         for layout in LAYOUTS
@@ -102,7 +103,7 @@ def test_errors_are_those_of_the_reference(cupy, op, args, message):
 
 
 def test_one_bad_value_among_many_is_found(cupy):
-    _, (_, args), _ = sweep.slots(20_000, 1500)
+    args = dict(sweep.slots(20_000, 1500))["assign_pos"]
     x, cum_count = args["x"].copy(), args["cum_count"].copy()
     x[19_999], cum_count[1400] = 1500, 0
     with pytest.raises(ValueError, match=re.escape("x[19999] is 1500")):

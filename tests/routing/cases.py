@@ -16,7 +16,7 @@ ints = st.sampled_from(INTS)
 floats = st.sampled_from(FLOATS)
 rngs = st.integers(0, 2**32).map(np.random.default_rng)
 # Around the edges of a warp, a block and a tile of slots.
-sizes = st.sampled_from([0, 1, 2, 7, 31, 32, 33, 255, 256, 257, 1023, 1024, 1025, 2049])
+sizes = st.sampled_from([0, 1, 2, 7, 31, 32, 33, 255, 256, 257, 1024, 2047, 2048, 2049])
 expert_counts = st.sampled_from([1, 2, 3, 8, 31, 32, 33, 64, 255, 256, 257, 1000])
 widths = st.sampled_from([0, 1, 2, 3, 4, 7, 8, 16, 33, 136, 257, 1032])
 
@@ -77,6 +77,10 @@ def assign_pos(draw):
     x = draw(ids((draw(sizes), draw(st.integers(1, 3))), n_expert))
     counts = np.bincount(x[x >= 0], minlength=n_expert)
     return {"x": x, "cum_count": counts.cumsum().astype(draw(ints))}
+
+
+def group_by_expert():
+    return assign_pos().map(lambda args: {"x": args["x"], "n_expert": args["cum_count"].size})
 
 
 @st.composite
@@ -161,8 +165,8 @@ def combine_grad(draw):
 GOOD = {
     op.__name__: op()
     for op in (
-        number_count, assign_pos, limit_by_capacity, prune_gate_by_capacity, random_routing,
-        topk, topk_grad, permute, permute_grad, combine, combine_grad,
+        number_count, assign_pos, group_by_expert, limit_by_capacity, prune_gate_by_capacity,
+        random_routing, topk, topk_grad, permute, permute_grad, combine, combine_grad,
     )
 }  # fmt: skip
 
@@ -179,6 +183,7 @@ BAD_SHAPES = [
     ("assign_pos", ([0], [[1]]), "cum_count has shape [1, 1]"),
     ("assign_pos", ([0], [1.0]), "cum_count has dtype float64"),
     ("limit_by_capacity", ([1, 2, 3], [1, 1], 2), "expert_count has shape [3]"),
+    ("group_by_expert", ([0], -1), "n_expert is -1"),
     ("limit_by_capacity", ([1], [1], 0), "n_worker is 0"),
     ("prune_gate_by_capacity", ([0], [1, 1], 3, 1), "expert_count has shape [2]"),
     ("random_routing", (_IDS, _ONES, [0.5, 0.5], 3), "topk is 3"),
@@ -202,6 +207,7 @@ BAD_VALUES = [
     ("assign_pos", ([0, 1, 1], [1, 2**40]), "cum_count[1] is 1099511627776"),
     ("assign_pos", ([0, 1, 1], [-7, -3]), "cum_count[0] is -7"),
     ("assign_pos", ([0, 1, 1], [2**63 - 1, 3]), "cum_count[0] is 9223372036854775807"),
+    ("group_by_expert", ([0, 2], 2), "x[1] is 2"),
     ("limit_by_capacity", ([1, 2], [3, -1], 1), "capacity[1] is -1"),
     ("limit_by_capacity", ([-4, 2], [3], 2), "expert_count[0] is -4"),
     ("prune_gate_by_capacity", ([0, 5], [1, 1], 2, 1), "gate_idx[1] is 5"),

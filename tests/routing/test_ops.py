@@ -32,6 +32,13 @@ def test_assign_pos(args):
     assert_same(routing.assign_pos(**args), [slot for _, slot in pairs], args["cum_count"].dtype)
 
 
+@given(cases.group_by_expert())
+def test_group_by_expert(args):
+    counts, pos = routing.group_by_expert(**args)
+    assert_same(counts, routing.number_count(*args.values()), args["x"].dtype)
+    assert_same(pos, routing.assign_pos(args["x"], counts.cumsum()), args["x"].dtype)
+
+
 @pytest.mark.parametrize("n_expert", [255, 256, 257, 65535, 65536, 65537])
 @pytest.mark.parametrize("lowest", [-1, 0])
 def test_assign_pos_where_the_sort_key_widens(n_expert, lowest):

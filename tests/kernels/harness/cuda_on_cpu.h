@@ -255,8 +255,10 @@ static long long __double_as_longlong(double x) { return cpu::bit_cast<long long
 
 // ---- What common.cuh writes in PTX ----
 
-template <class T> static T add(T a, T b) { return cpu::exactly(a, b, [](T x, T y) { return x + y; }); }
-template <class T> static T mul(T a, T b) { return cpu::exactly(a, b, [](T x, T y) { return x * y; }); }
+template <class T>
+static T add(T a, T b) { return cpu::exactly(a, b, [](T x, T y) { return x + y; }); }
+template <class T>
+static T mul(T a, T b) { return cpu::exactly(a, b, [](T x, T y) { return x * y; }); }
 static double float_to_double(float a) {
   return cpu::exactly(a, a, [](float x, float) { return double(x); });
 }

@@ -6,8 +6,9 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from tests.kernels.harness.array import API, Device, call, call_ufunc, ndarray, waits
+from tests.kernels.harness.device_array import Device, call, call_ufunc, ndarray, waits
 from tests.kernels.harness.raw import RawModule, machine
+from tests.kernels.harness.rules import API
 
 
 class _Ufunc:
@@ -54,7 +55,7 @@ for _name in API:
     if _prefix != "ndarray" and hasattr(_theirs, _short):
         setattr(_ours, _short, _counterpart(_name, getattr(_theirs, _short)))
 
-_stream = SimpleNamespace(synchronize=lambda: waits.update(["synchronize"]))
+_stream = SimpleNamespace(synchronize=lambda: waits.update(["synchronize"]), record=lambda: _stream)
 vars(cupy).update(
     __version__="14.2.0",
     ndarray=ndarray,

@@ -1,4 +1,4 @@
-"""`cupy.RawModule` on the CPU. It passes arguments as CuPy does, and checks them as CuPy doesn't."""
+"""`cupy.RawModule` on the CPU. It passes arguments as CuPy does, but checks them first."""
 
 import contextlib
 import ctypes
@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from tests.kernels.harness import build
-from tests.kernels.harness.array import ndarray
+from tests.kernels.harness.device_array import ndarray
 
 FORWARD, REVERSE = 0, 1  # any other order seeds a shuffle
 

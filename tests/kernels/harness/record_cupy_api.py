@@ -22,9 +22,7 @@ def parameters(function):
 
 
 if __name__ == "__main__":
-    print(
-        f"# Written by record_cupy_api.py from CuPy {cupy.__version__}: a name, then its parameters."
-    )
+    print(f"# From CuPy {cupy.__version__}, by record_cupy_api.py: a name, then its parameters.")
     for prefix, ours, theirs in [
         ("", cupy, np),
         ("linalg.", cupy.linalg, np.linalg),

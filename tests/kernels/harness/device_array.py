@@ -1,31 +1,16 @@
 """A stand-in for `cupy.ndarray`: NumPy inside, and outside only what CuPy allows.
 
-Where CuPy lets a mistake pass (an index array out of bounds wraps round), this raises as NumPy does.
+Where CuPy lets a mistake pass, this raises: an index array out of bounds, say, which CuPy wraps
+round, or setting `flags.writeable`, which it ignores. Denormals are kept, though CuPy flushes them.
 """
 
 import operator
 from collections import Counter, namedtuple
-from pathlib import Path
 
 import numpy as np
 
-_LINES = (Path(__file__).parent / "cupy_api.txt").read_text().splitlines()[1:]
-API = {name: parameters for name, *parameters in map(str.split, _LINES)}
-
-# Calls that move host data to the device, or take it as indices.
-_TAKE_HOST_DATA = {"array", "asarray", "asanyarray"}
-_TAKE_HOST_INDICES = {"take", "split", "array_split", "pad", "delete"}
-# These need no array at all. Every other function wants its first argument on the device.
-_CREATE = {"arange", "empty", "eye", "full", "identity", "indices", "linspace", "ones", "tri"}
-_CREATE |= {"zeros", "logspace", "tril_indices", "triu_indices", "einsum"}
-_ON_METADATA = {"broadcast_shapes", "can_cast", "isscalar", "issubdtype", "iscomplexobj", "ndim"}
-_ON_METADATA |= {"may_share_memory", "promote_types", "result_type", "shape", "size"}
-_UFUNC_METHODS = {
-    "reduce": {"add", "multiply", "maximum", "minimum"},
-    "accumulate": {"add", "multiply"},
-    "reduceat": {"add"},
-    "at": {"add", "subtract", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor"},
-}
+from tests.kernels.harness import rules
+from tests.kernels.harness.rules import API
 
 Flags = namedtuple("Flags", "c_contiguous f_contiguous owndata")
 MemoryPointer = namedtuple("MemoryPointer", "ptr device_id")
@@ -64,8 +49,7 @@ class ndarray:
     __hash__ = None
 
     def __init__(self, host):
-        if host.dtype.kind in "OSUMm":
-            raise ValueError(f"Unsupported dtype {host.dtype}")
+        rules.check_dtype(host)
         self._host, self.device = host, Device()
 
     def __array__(self, dtype=None, copy=None):
@@ -81,7 +65,7 @@ class ndarray:
         return call(name, function, args, kwargs) if name in API else NotImplemented
 
     def __getattr__(self, name):
-        if f"ndarray.{name}" not in API:
+        if f"ndarray.{name}" not in API or name == "flat":
             raise AttributeError(f"'ndarray' object has no attribute '{name}'")
         found = getattr(self._host, name)
         if not callable(found):
@@ -114,7 +98,7 @@ class ndarray:
         self._host[...] = arr
 
     def __getitem__(self, index):
-        index = to_host(index, allow_host=True)
+        index = _host_index(index)
         found = self._host[index]
         if isinstance(found, np.generic):  # CuPy has no scalars: this is a view of one element
             found = self._host[(*index, ...) if isinstance(index, tuple) else (index, ...)]
@@ -123,7 +107,7 @@ class ndarray:
     def __setitem__(self, index, value):
         if isinstance(value, list | tuple):
             raise TypeError("a sequence cannot be assigned to a device array")
-        self._host[to_host(index, allow_host=True)] = to_host(value)
+        self._host[_host_index(index)] = to_host(value)
 
     def __len__(self):
         return len(self._host)
@@ -155,7 +139,7 @@ def _add_operators():
             if other and not _is_operand(other[0]) and not isinstance(other[0], np.ndarray):
                 return NotImplemented
             operands = (*other, self) if reflected else (self, *other)
-            result = op(*to_host(operands))
+            result = rules.compute(op.__name__, op, to_host(operands), {})
             return self if result is self._host else to_device(result)
 
         return method
@@ -200,21 +184,18 @@ def to_device(value):
 def call(name, function, args, kwargs):
     """Call a NumPy function or method on the terms of CuPy's one called `name`."""
     short = name.removeprefix("ndarray.")
-    if "*" not in API[name] and (unknown := set(kwargs) - set(API[name])):
-        raise TypeError(f"{name}() got an unexpected keyword argument '{unknown.pop()}'")
-    if short in _ON_METADATA:
+    if short in rules.ON_METADATA:
         return function(*to_host(args, allow_host=True), **kwargs)
-    if short not in _CREATE | _TAKE_HOST_DATA and args and not _holds_device_array(args[0]):
-        raise TypeError(f"{name}() takes a device array, not {type(args[0])}")
+    allow_host = short in rules.FROM_HOST_DATA | rules.WITH_HOST_INDICES
+    host_args = to_host(args, allow_host)
+    host_kwargs = {key: to_host(value, allow_host) for key, value in kwargs.items()}
+    rules.check_call(name, host_args, host_kwargs, [_holds_device_array(arg) for arg in args])
     if short in ("item", "tolist", "tobytes"):
         return function(args[0].get(), *args[1:], **kwargs)
-    allow_host = short in _TAKE_HOST_DATA | _TAKE_HOST_INDICES
-    host_args = to_host(args, allow_host)
-    with np.errstate(all="ignore"):  # a GPU does not warn
-        result = function(*host_args, **{k: to_host(v, allow_host) for k, v in kwargs.items()})
+    result = rules.compute(short, function, host_args, host_kwargs)
     if args and isinstance(args[0], ndarray) and result is host_args[0]:
         return args[0]
-    if short in _TAKE_HOST_DATA and not isinstance(args[0], ndarray):
+    if short in rules.FROM_HOST_DATA and not isinstance(args[0], ndarray):
         result = result.copy("K")  # the device never shares the host's memory
     if short in ("empty", "empty_like"):
         result.ravel("K").view(np.uint8)[:] = 0xFE  # hugely negative, as an int or as a float
@@ -222,20 +203,26 @@ def call(name, function, args, kwargs):
 
 
 def call_ufunc(ufunc, method, inputs, kwargs):
-    if method in _UFUNC_METHODS and ufunc.__name__ not in _UFUNC_METHODS[method]:
-        raise NotImplementedError(f"`cupy_{ufunc.__name__}.{method}` is not supported yet")
-    if unknown := set(kwargs) - {"out", "dtype", "casting", "axis", "keepdims"}:
-        raise TypeError(f"Wrong arguments {unknown}")
     if method in ("at", "reduceat"):
         operands = (to_host(inputs[0]), *to_host(inputs[1:], allow_host=True))
     elif all(map(_is_operand, inputs)):
         operands = to_host(inputs)
     else:
         raise TypeError(f"Unsupported type among {[type(value) for value in inputs]}")
-    with np.errstate(all="ignore"):
-        result = getattr(ufunc, method)(*operands, **{k: to_host(v) for k, v in kwargs.items()})
+    rules.check_ufunc(ufunc, method, operands, kwargs)
+    host_kwargs = {key: to_host(value) for key, value in kwargs.items()}
+    result = rules.compute(ufunc.__name__, getattr(ufunc, method), operands, host_kwargs)
     out = kwargs.get("out")
     return to_device(result) if out is None else out[0] if type(out) is tuple else out
+
+
+def _host_index(index):
+    """Unlike other arguments, an index may be a NumPy array, and a slice may end on the device."""
+    if isinstance(index, tuple):
+        return tuple(map(_host_index, index))
+    if isinstance(index, slice):
+        return slice(*to_host((index.start, index.stop, index.step), allow_host=True))
+    return to_host(index, allow_host=True)
 
 
 def _is_operand(value):
