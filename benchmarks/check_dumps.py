@@ -75,7 +75,8 @@ def measure_check(folder, mesh, ok):
 
 def main(gigabytes):
     print(
-        "| Tensors | Dtype | Verdict | Largest, MB | allclose, s | check, s | Ratio | Peak, MB | Bound, MB |"
+        "| Tensors | Dtype | Verdict | Largest, MB | allclose, s | check, s | Ratio "
+        "| Peak, MB | Bound, MB |"
     )
     print("|---" * 9 + "|")
     for count, dtype, wrong in CASES:
@@ -83,13 +84,13 @@ def main(gigabytes):
         rows = round(gigabytes * 1e9 / 2 / count / row_bytes / 4) * 4
         largest = rows * row_bytes / 1e6
         with TemporaryDirectory() as folder:
-            measure(
-                f"write(Path({folder!r}), 'tp=4', ['S0'] * {count}, {rows, WIDTH}, {dtype!r}, {wrong})"
-            )
+            data = f"['S0'] * {count}, {rows, WIDTH}, {dtype!r}, {wrong}"
+            measure(f"write(Path({folder!r}), 'tp=4', {data})")
             baseline = min(measure(f"load_and_allclose(Path({folder!r}))")[0] for _ in range(2))
             seconds, peak = min(measure_check(folder, "tp=4", not wrong) for _ in range(2))
         print(
-            f"| {count} | {dtype} | {'all wrong' if wrong else 'match'} | {largest:.1f} | {baseline:.1f} "
+            f"| {count} | {dtype} | {'all wrong' if wrong else 'match'} | {largest:.1f} "
+            f"| {baseline:.1f} "
             f"| {seconds:.1f} | {seconds / baseline:.1f} | {peak:.0f} | {6 * largest + 200:.0f} |",
             flush=True,
         )

@@ -132,7 +132,10 @@ def _suspects(evidence: Evidence, candidates: list[Tiling], inferred: bool) -> l
             suspect = under(tiling, evidence.hopeless)
             if _beyond_doubt(suspect).allow(suspect.errors):
                 return [suspect]
-    return sorted(map(under, candidates), key=lambda each: each.errors.whole)[:_MAX_SUSPECTS]
+    nearest = sorted(map(under, candidates), key=lambda each: each.errors.whole)[:_MAX_SUSPECTS]
+    # Unrelated values are off by 1 or more. A layout that does far better is the real one.
+    least = nearest[0].errors.whole
+    return [each for each in nearest if least > 0.6 or each.errors.whole <= 1.25 * least]
 
 
 def _beyond_doubt(suspect: Mismatch) -> Limits:
@@ -159,17 +162,13 @@ def _judge(suspects: list[Mismatch]) -> Finding:
             if cause := diagnose(suspect, TELLING):
                 return _failed(suspect, cause)
         return _passed(best) if within else _passed_as_noise(best)
-    causes = []
-    for suspect in suspects:
-        cause = diagnose(replace(suspect))  # a copy, whose assembled tensor is then let go
-        # Under a layout that is not the real one, replicas differ as a matter of course.
-        if cause and cause.name != "replicas_differ":
-            return _failed(suspect, cause)
-        causes.append(cause)
-    if None in causes:
-        suspect = suspects[causes.index(None)]
-        return _failed(suspect, unexplained(suspect))
-    return _failed(best, causes[0] or unexplained(best))
+    findings = []
+    for suspect in map(replace, suspects):  # copies, whose assembled tensors are let go in turn
+        findings.append(_failed(suspect, diagnose(suspect) or unexplained(suspect)))
+        if findings[-1].cause not in ("replicas_differ", "unexplained"):
+            return findings[-1]
+    # Under a layout that is not the real one, replicas differ as a matter of course.
+    return min(findings, key=lambda finding: finding.cause == "replicas_differ")
 
 
 def _is_noise(suspect: Mismatch) -> bool:

@@ -1,8 +1,8 @@
 """One tensor's reference and pieces, with the measurements that a verdict or a diagnosis needs."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from simmesh.layout import Layout, ProcessMesh
 from simmesh.oracle.files.stored import Array, Shape, headers
-from simmesh.oracle.measure import Copy, Errors, Yardstick, select
+from simmesh.oracle.measure import Copy, Errors, Yardstick, select, wide_dtype
 from simmesh.oracle.precision import is_exact, precision_of
 from simmesh.oracle.tiling import Block, Tiling, holders_mesh
 from simmesh.oracle.tolerance import Context, Limits, is_gradient
@@ -44,8 +44,8 @@ class Evidence:
             self.shapes |= {r: reference.shape for r, s in self.shapes.items() if s == other}
         dtypes = {piece.dtype for piece in described.values()}
         self.precision = context.precision_for(reference.dtype, *dtypes)
-        widest = max(dtypes, key=lambda dtype: (dtype.kind == "c", dtype.itemsize))
-        self.stick = Yardstick(reference, widest, is_gradient(name))
+        self._dtype = dtypes.pop() if len(dtypes) == 1 else wide_dtype(*dtypes)
+        self.stick = Yardstick(reference, self._dtype, is_gradient(name))
         self._shared = described is pieces  # in memory, where replicas may be one array
 
     def piece(self, rank: int) -> Array:
@@ -100,21 +100,17 @@ class Evidence:
     def fits(self, errors: Errors) -> bool:
         return self.limits(errors).allow(errors)
 
-    @property
+    @cached_property
     def hopeless(self) -> float:
-        """A row error that no limit allows."""
-        return max(0.75, self.context.tolerance or 0)
+        """The most that a row can ever be allowed: a measurement may stop beyond it."""
+        return self.limits(Errors(math.inf, math.inf, np.array([math.inf]), {})).row
 
     def assemble(self, tiling: Tiling) -> Array:
         """The global tensor, from the first copy of each block."""
-        whole = None
+        reduced = self.stick.dtype if tiling.layout.partials and not self.stick.exact else None
+        whole = np.empty(self.reference.shape, self._dtype if reduced is None else reduced)
         for block in tiling.blocks:
-            values = self.copy(tiling.layout, block.copies[0]).values
-            if whole is None:
-                dtype = values.dtype if self.stick.exact else self.stick.dtype
-                whole = np.empty(self.reference.shape, dtype)
-            whole[select(block.axes)] = values
-        assert whole is not None
+            whole[select(block.axes)] = self.copy(tiling.layout, block.copies[0]).values
         return whole
 
 
@@ -137,7 +133,7 @@ class Mismatch:
     tiling: Tiling
     errors: Errors
     limits: Limits
-    inferred: bool = field(default=False)
+    inferred: bool = False
 
     @cached_property
     def actual(self) -> Array:
@@ -154,14 +150,20 @@ class Mismatch:
         wrong: Array = self.errors.rows > min(self.limits.row, self.errors.worst / 2)
         return wrong
 
+    @property
+    def worst_row(self) -> tuple[np.intp, ...]:
+        return np.unravel_index(self.errors.rows.argmax(), self.errors.rows.shape)
+
     def explained_by(self, residual: Errors) -> bool:
         """A cause counts only if undoing it leaves rounding, and takes away most of the error."""
         shrunk = residual.whole <= self.errors.whole / 3 or residual.worst <= self.errors.worst / 3
         return shrunk and self.evidence.fits(residual)
 
-    def mended_by(self, corrected: Array) -> bool:
-        """Whether `actual`, with the cause undone, is the reference."""
+    def mended_by(self, undo: Callable[[Array], object]) -> bool:
+        """Whether `actual` is the reference once `undo` has changed a copy of it in place."""
         stick = self.evidence.stick
+        corrected = self.actual.astype(np.float64 if stick.exact else stick.dtype)
+        undo(corrected)
         if stick.has_masks:  # masks go in after the arithmetic that we undid
-            corrected = np.where(stick.masks(self.expected), self.actual, corrected)
+            np.copyto(corrected, self.actual, where=stick.masks(self.expected) & (self.actual != 0))
         return self.explained_by(stick.measure_whole(corrected.reshape(stick.shape)))

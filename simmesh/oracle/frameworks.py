@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -77,9 +78,12 @@ def _from_paddle(tensor: Any) -> Snapshot | None:
         mesh = tensor.process_mesh
         if sys.modules["paddle"].distributed.get_rank() not in mesh.process_ids:
             return None
-        placements = tuple(map(_spell_paddle, tensor.placements))
-        claim = Claim(placements, tuple(mesh.shape), tuple(mesh.dim_names))
+        with suppress(AttributeError):  # a Shard with a shard order does not tell its axis
+            placements = tuple(map(_spell_paddle, tensor.placements))
+            claim = Claim(placements, tuple(mesh.shape), tuple(mesh.dim_names))
         tensor = tensor._local_value()
+    if 0 in tensor.shape:  # an empty shard has no memory to read
+        return np.empty(tensor.shape, dtype_named(tensor.dtype.name.lower())), claim
     array = np.array(tensor.numpy())
     return array.view(dtype_named("bfloat16")) if array.dtype == np.uint16 else array, claim
 

@@ -48,9 +48,10 @@ def tile(layout: Layout, shapes: Mapping[int, Shape]) -> Tiling | None:
     return _tile(layout, tuple([shapes[rank] for rank in layout.mesh.ranks]))
 
 
+@lru_cache(maxsize=64)
 def tile_by_rule(layout: Layout) -> Tiling:
     """The tiling of pieces that follow the split rule."""
-    return _group(layout, [_axes_by_rule(layout, at) for at in _first_positions(layout)])
+    return _group(layout, [axes_by_rule(layout, at) for at in _first_positions(layout)])
 
 
 def lengths_of(axes: Axes) -> Shape:
@@ -103,7 +104,7 @@ def _ends(lengths: Array, dims: list[int]) -> Array:
     return np.broadcast_to(ends, lengths.shape)
 
 
-def _axes_by_rule(layout: Layout, position: int) -> Axes:
+def axes_by_rule(layout: Layout, position: int) -> Axes:
     axes: list[slice | Array] = []
     for runs in layout.runs_at(position):
         if len(runs) > 1:

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import DTypeLike
 
-from simmesh.oracle.files.stored import Array, headers
+from simmesh.oracle.files.stored import Array, Shape, headers
 from simmesh.oracle.measure import Errors, Yardstick
 from simmesh.oracle.precision import Precision, is_exact, lowest, precision_of
 
@@ -60,6 +60,8 @@ class Context:
     tolerance: float | None = None
     references: Mapping[str, Array] = field(default_factory=dict)
     reference_precision: DTypeLike | None = None
+    # A few values of each reference that was tried as an addend, so that it is read only once.
+    glimpses: dict[tuple[str, Shape], Array] = field(default_factory=dict, init=False, repr=False)
     _forward: float | None = field(default=None, init=False)  # None until an activation passes
     _backward: float = field(default=0.0, init=False)
     _kinks: float = field(default=0.0, init=False)  # the share of ReLUs seen to switch
@@ -84,7 +86,7 @@ class Context:
         whole = _clamp(4 * upstream, unit, 3 * unit)
         row = 2 * unit
         if errors.worst > row:
-            typical = max(upstream, float(np.median(errors.rows)))
+            typical = max(upstream, _median(errors.rows))
             row = _clamp(8 * typical, row, 5 * unit)
         if gradient and (kinked := self._kink_error(precision)):
             whole, row = max(whole, min(kinked, _KINK_LIMITS[0])), max(row, _KINK_LIMITS[1])
@@ -144,7 +146,7 @@ class Context:
         # With so few digits that floor would cover real gradients. Biases are what cancels most.
         if sum(n > 1 for n in stick.shape) <= 1:
             return 4 * precision.eps * max(sizes)
-        return 2 * precision.eps * float(np.median(sizes))
+        return 2 * precision.eps * _median(np.array(sizes))
 
     @cached_property
     def _gradient_sizes(self) -> list[float]:
@@ -154,6 +156,10 @@ class Context:
             if is_gradient(name) and math.prod(header.shape) > 1 and not is_exact(header.dtype):
                 sizes.append(Yardstick(self.references[name], header.dtype, gradient=True).rms)
         return [size for size in sizes if size]
+
+
+def _median(values: Array) -> float:
+    return float(np.partition(values.ravel(), values.size // 2)[values.size // 2])
 
 
 def _clamp(value: float, low: float, high: float) -> float:

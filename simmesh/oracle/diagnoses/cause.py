@@ -54,3 +54,10 @@ def spell_rows(mismatch: Mismatch, rows: Array) -> str:
 
 def declare(mismatch_name: str, placements: object) -> str:
     return f'If it is meant, declare {mismatch_name} as "{placements}".'
+
+
+def spread(size: int, count: int) -> Array:
+    """Flat indices from all over a tensor, in step with none of its axes."""
+    if size <= count:
+        return np.arange(size)
+    return (np.arange(count) * 0.6180339887498949 % 1 * size).astype(np.int64)

@@ -10,12 +10,21 @@ import numpy as np
 from simmesh.layout import Layout, Placement, R, Shard, format_placements
 from simmesh.layout.layout import placements_of
 from simmesh.layout.placement import Split
-from simmesh.oracle.diagnoses.cause import Cause, declare
+from simmesh.oracle.diagnoses.cause import Cause, declare, spread
 from simmesh.oracle.evidence import Evidence, Mismatch
 from simmesh.oracle.files.stored import Array
 from simmesh.oracle.finding import listing
 from simmesh.oracle.measure import Errors, select
-from simmesh.oracle.tiling import Block, Declared, Tiling, lengths_of, tile, tile_by_rule, tilings
+from simmesh.oracle.tiling import (
+    Block,
+    Declared,
+    Tiling,
+    axes_by_rule,
+    lengths_of,
+    tile,
+    tile_by_rule,
+    tilings,
+)
 
 _MAX_SPLIT_FACTOR = 128
 _MAX_LAYOUTS = 400
@@ -24,7 +33,9 @@ _FINGERPRINT = 64  # values by which a piece is matched to a block
 
 def shard_order(mismatch: Mismatch) -> Cause | None:
     """The pieces are right under another shard order, split factor or order of the ranks."""
-    return _rearranged(mismatch.evidence, mismatch.tiling.layout, mismatch.explained_by)
+    errors = mismatch.errors.by_rank
+    worst = max(errors, key=errors.__getitem__)
+    return _rearranged(mismatch.evidence, mismatch.tiling.layout, mismatch.explained_by, worst)
 
 
 def misshapen(evidence: Evidence, declared: Declared) -> Cause:
@@ -38,7 +49,7 @@ def misshapen(evidence: Evidence, declared: Declared) -> Cause:
     if None in declared:
         return Cause("shape", f"No layout makes {shape} from the pieces: {held}.", fix)
     layout = Layout(evidence.holders, [p or R for p in declared], shape)
-    if cause := _rearranged(evidence, layout, evidence.fits, same_dims=True):
+    if cause := _rearranged(evidence, layout, evidence.fits):
         return cause
     for tiling in tilings(layout.mesh, (None,) * len(declared), shape, evidence.shapes):
         if evidence.fits(evidence.measure(tiling, evidence.hopeless)):
@@ -54,12 +65,13 @@ def misshapen(evidence: Evidence, declared: Declared) -> Cause:
 
 
 def _rearranged(
-    evidence: Evidence, layout: Layout, accept: Callable[[Errors], bool], same_dims: bool = False
+    evidence: Evidence, layout: Layout, accept: Callable[[Errors], bool], wrong: int | None = None
 ) -> Cause | None:
+    """`wrong` is a rank with wrong values. It is None where the shapes are at fault."""
     assumed = format_placements(layout.placements)
     if not any(layout.splits):
         return None
-    for tiling in islice(_other_tilings(evidence, layout, same_dims), _MAX_LAYOUTS):
+    for tiling in _other_tilings(evidence, layout, same_dims=wrong is None):
         if accept(evidence.measure(tiling, evidence.hopeless)):
             return Cause(
                 "shard_order",
@@ -67,11 +79,15 @@ def _rearranged(
                 "Check which mesh dim cuts first, and that a fused weight is cut part by part. "
                 + declare(evidence.name, tiling),
             )
-    for tiling in filter(None, [tile_by_rule(layout), tile(layout, evidence.shapes)]):
-        moved = _other_rank_order(evidence, tiling)
+    for tiling in _as_planned_or_as_cut(evidence, layout):
+        moved = _other_rank_order(evidence, tiling, wrong)
         if moved and accept(evidence.measure(moved, evidence.hopeless)):
-            pairs = sorted(zip(_ranks(moved), _ranks(tiling), strict=True))
-            swaps = [(has, wants) for has, wants in pairs if has != wants]
+            swaps = sorted(
+                (ranks[0], planned.copies[0][0])
+                for block, planned in zip(moved.blocks, tiling.blocks, strict=True)
+                for ranks in block.copies
+                if ranks not in planned.copies
+            )
             return Cause(
                 "shard_order",
                 f"The pieces of {assumed} are right, but on the wrong ranks: rank {swaps[0][0]} "
@@ -81,6 +97,16 @@ def _rearranged(
                 ranks=tuple(has for has, _ in swaps),
             )
     return None
+
+
+def _as_planned_or_as_cut(evidence: Evidence, layout: Layout) -> Iterator[Tiling]:
+    """Uneven pieces that changed ranks also changed where each seems to start."""
+    planned, cut = tile_by_rule(layout), tile(layout, evidence.shapes)
+    yield planned
+    if cut and [lengths_of(b.axes) for b in cut.blocks] != [
+        lengths_of(b.axes) for b in planned.blocks
+    ]:
+        yield cut
 
 
 def _other_tilings(evidence: Evidence, layout: Layout, same_dims: bool) -> Iterator[Tiling]:
@@ -97,23 +123,39 @@ def _other_tilings(evidence: Evidence, layout: Layout, same_dims: bool) -> Itera
             yield from (tiling.layout.placements for tiling in found)
         for factor, axes in product(range(2, _MAX_SPLIT_FACTOR + 1), orders):
             for axis, splits in enumerate(axes):
-                if factor > 4 and layout.shape[axis] % factor:
+                if factor > 4 and layout.shape[axis] % (factor * _parts(layout, splits)):
                     continue
                 for cut in splits:
                     changed = [Split(s.mesh_dim, factor) if s == cut else s for s in splits]
                     yield placements_of([*axes[:axis], changed, *axes[axis + 1 :]], others)
 
-    for placements in candidates():
+    last = evidence.piece(layout.mesh.ranks[-1])
+    for placements in islice(candidates(), _MAX_LAYOUTS):
         other = Layout(layout.mesh, placements, layout.shape)
-        if other != layout and (tiling := tile(other, evidence.shapes)):
+        worth_a_try = other != layout and _could_end_with(evidence, other, last)
+        if worth_a_try and (tiling := tile(other, evidence.shapes)):
             yield tiling
 
 
-def _ranks(tiling: Tiling) -> list[int]:
-    return [ranks[0] for block in tiling.blocks for ranks in block.copies]
+def _parts(layout: Layout, splits: list[Split]) -> int:
+    return min((layout.mesh.shape[split.mesh_dim] for split in splits), default=1)
 
 
-def _other_rank_order(evidence: Evidence, tiling: Tiling) -> Tiling | None:
+def _could_end_with(evidence: Evidence, layout: Layout, piece: Array) -> bool:
+    """A quick look at a few values of the last rank's piece, which rules out most layouts."""
+    stick, axes = evidence.stick, axes_by_rule(layout, layout.mesh.size - 1)
+    if layout.partials or lengths_of(axes) != piece.shape or not piece.size:
+        return True
+    local = [np.arange(0, n, max(1, n // 7)) for n in piece.shape]
+    wanted = [
+        a.start + i if isinstance(a, slice) else a[i] for a, i in zip(axes, local, strict=True)
+    ]
+    actual, expected = stick.tame(piece[np.ix_(*local)], evidence.reference[np.ix_(*wanted)])
+    size = max(float(np.linalg.norm(expected)), stick.rms * stick.zoom * math.sqrt(expected.size))
+    return bool(np.linalg.norm(actual - expected) <= 2 * evidence.hopeless * size)
+
+
+def _other_rank_order(evidence: Evidence, tiling: Tiling, wrong: int | None) -> Tiling | None:
     """Give each piece the block that it most resembles, while that block has room for a copy."""
     blocks = tiling.blocks
     shapes = [lengths_of(block.axes) for block in blocks]
@@ -127,23 +169,26 @@ def _other_rank_order(evidence: Evidence, tiling: Tiling) -> Tiling | None:
     fitting = {shape: np.array([shape == other for other in shapes]) for shape in held}
     room = np.full(len(blocks), len(blocks[0].copies))
     placed: list[list[tuple[int, ...]]] = [[] for _ in blocks]
-    for ranks, own in owners.items():
+    for ranks, own in sorted(owners.items(), key=lambda entry: wrong not in entry[0]):
         values = evidence.copy(tiling.layout, ranks).values
         distances = np.nan_to_num(np.abs(prints - _fingerprint(values)).sum(axis=1))
         distances[~fitting[values.shape] | (room == 0)] = math.inf
         best = own if distances[own] == distances.min() else int(distances.argmin())
+        if wrong in ranks and best == own and (distances == distances[own]).sum() == 1:
+            return None
         room[best] -= 1
         placed[best].append(ranks)
     moved = tuple(Block(b.axes, tuple(copies)) for b, copies in zip(blocks, placed, strict=True))
-    changed = any(a.copies != b.copies for a, b in zip(moved, blocks, strict=True))
+    changed = any(set(a.copies) != set(b.copies) for a, b in zip(moved, blocks, strict=True))
     return Tiling(tiling.layout, moved, tiling.replica_dims) if changed else None
 
 
 def _fingerprint(values: Array) -> Array:
-    """Sums over a few stretches of the piece, so that a sparse one leaves a mark too."""
-    flat = np.nan_to_num(values.real.astype(np.float32).ravel()).clip(-1e30, 1e30)
-    marks = np.zeros(_FINGERPRINT)
-    starts = np.unique(np.arange(_FINGERPRINT) * flat.size // _FINGERPRINT)
-    if flat.size:
-        marks[: len(starts)] = np.add.reduceat(flat, starts)
-    return marks
+    """A few values from all over the piece. Of a sparse one, from among those that are set."""
+    marks = values.flat[spread(values.size, _FINGERPRINT)]
+    if values.size > _FINGERPRINT and not marks.any():
+        live = values[values != 0]
+        marks = live[spread(live.size, _FINGERPRINT)]
+    padded = np.zeros(_FINGERPRINT)
+    padded[: marks.size] = np.nan_to_num(marks.real.astype(np.float64)).clip(-1e300, 1e300)
+    return padded

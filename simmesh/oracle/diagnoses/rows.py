@@ -1,6 +1,7 @@
 """Whole rows, which are tokens as a rule, that were lost or changed places."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -15,13 +16,14 @@ _FEATURES = 64  # columns that the lookup goes by
 def rows_dropped(mismatch: Mismatch) -> Cause | None:
     """Some rows are zero and the others are right."""
     actual, expected = mismatch.actual, mismatch.expected
+    if expected.dtype == bool or actual[mismatch.worst_row].any():
+        return None
     zero = ~np.asarray(actual.any(axis=-1))
     dropped: Array = zero & expected.any(axis=-1)
-    # Nothing is left that is right; or a flag or a count that is 0, as any wrong one may be.
+    # A count or an id that is wrong may well be 0.
     by_chance = mismatch.evidence.stick.exact and actual.shape[-1] == 1 and dropped.sum() < 3
-    if zero.all() or by_chance or expected.dtype == bool or not (zero & mismatch.wrong_rows).any():
-        return None
-    if not mismatch.mended_by(np.where(dropped[..., None], expected.astype(actual.dtype), actual)):
+    restore = partial(np.copyto, src=expected, casting="unsafe", where=dropped[..., None])
+    if zero.all() or by_chance or not mismatch.mended_by(restore):
         return None
     return Cause(
         "rows_dropped",
@@ -37,32 +39,42 @@ def rows_permuted(mismatch: Mismatch) -> Cause | None:
     if wrong.sum() < 2 or mismatch.expected.dtype == bool:
         return None
     width = mismatch.actual.shape[-1]
-    actual, expected = (
-        _finite(mismatch, side).reshape(-1, width) for side in (mismatch.actual, mismatch.expected)
-    )
-    scale = math.sqrt(mismatch.evidence.stick.scales.min())
     limit = 0.0 if mismatch.evidence.stick.exact else mismatch.limits.row
+    if width > _FEATURES and not _moved(mismatch, slice(_FEATURES // 2), 1.5 * limit, 4):
+        return None  # a quick no, from a few columns
+    if not (example := _moved(mismatch, slice(None), limit, _PROBES)):
+        return None
+    return Cause(
+        "rows_permuted",
+        f"It has the right rows in the wrong order: {spell_rows(mismatch, wrong)} moved. Counting "
+        f"rows straight through, row {example[0]} holds the reference's row {example[1]}.",
+        "Look for a permutation that is applied where its inverse should be, or for pieces that "
+        "are gathered in another order than they were cut.",
+    )
+
+
+def _moved(mismatch: Mismatch, columns: slice, limit: float, count: int) -> tuple[int, int] | None:
+    """A row and where it came from, if the rows' sizes agree and `count` rows are all found."""
+    actual, expected = (
+        _finite(mismatch, side[..., columns]).reshape(mismatch.wrong_rows.size, -1)
+        for side in (mismatch.actual, mismatch.expected)
+    )
+    width = actual.shape[1]
+    scale = math.sqrt(mismatch.evidence.stick.scales.min() * width / mismatch.actual.shape[-1])
     if width < 4:  # among many short rows, every one has a near neighbour by chance
         limit = min(limit, 0.1 / math.sqrt(len(actual)))
     sizes = [np.sort(side[:, 0] if width == 1 else _norms(side)) for side in (actual, expected)]
     if not (np.abs(sizes[0] - sizes[1]) <= limit * np.maximum(np.abs(sizes[1]), scale)).all():
         return None
-    moved = np.flatnonzero(wrong)
-    probes = moved[:: -(-len(moved) // _PROBES)]
+    moved = np.flatnonzero(mismatch.wrong_rows)
+    probes = moved[:: -(-len(moved) // count)]
     for rows, among in ((actual[probes], expected), (expected[probes], actual)):
         gaps = _norms(rows - among[_nearest(rows, among)])
         # Rows that are all alike are near to each other anyway: the match must be much nearer.
         before = _norms(actual[probes] - expected[probes])
         if not (gaps <= np.minimum(limit * np.maximum(_norms(rows), scale), before / 3)).all():
             return None
-    source = int(_nearest(actual[probes[:1]], expected)[0])
-    return Cause(
-        "rows_permuted",
-        f"It has the right rows in the wrong order: {spell_rows(mismatch, wrong)} moved. Counting "
-        f"rows straight through, row {probes[0]} holds the reference's row {source}.",
-        "Look for a permutation that is applied where its inverse should be, or for pieces that "
-        "are gathered in another order than they were cut.",
-    )
+    return int(probes[0]), int(_nearest(actual[probes[:1]], expected)[0])
 
 
 def _finite(mismatch: Mismatch, side: Array) -> Array:

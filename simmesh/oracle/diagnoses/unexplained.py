@@ -8,10 +8,9 @@ from simmesh.oracle.tolerance import is_gradient
 
 
 def unexplained(mismatch: Mismatch) -> Cause:
-    actual, expected, errors = mismatch.actual, mismatch.expected, mismatch.errors
+    actual, expected, row = mismatch.actual, mismatch.expected, mismatch.worst_row
     if expected.size == 1:
         return Cause("unexplained", f"It is {_show(actual)}; the reference is {_show(expected)}.")
-    row = np.unravel_index(errors.rows.argmax(), errors.rows.shape)
     ours, theirs = (side[row].astype(np.complex128) for side in (actual, expected))
     gaps = np.where(ours == theirs, 0, np.nan_to_num(np.abs(ours - theirs), nan=np.inf))
     gaps[np.isnan(ours) & np.isnan(theirs)] = 0
@@ -33,18 +32,24 @@ def _show(value: object) -> str:
 def _hint(mismatch: Mismatch) -> str:
     """A lead to follow. It falls short of a cause, as the data does not prove it."""
     evidence, actual, errors = mismatch.evidence, mismatch.actual, mismatch.errors
-    if not actual.any():
+    if not actual[mismatch.worst_row].any() and not actual.any():
         return "It is all zeros: look for a cut in the autograd graph, or a buffer never filled."
     if evidence.stick.exact:
         return ""
-    rows = actual.size // actual.shape[-1]
-    if rows >= 4 and actual.shape[-1] > 1 and not evidence.stick.has_masks:
-        excess = actual - mismatch.expected.astype(actual.dtype, copy=False)
-        common = excess.mean(axis=tuple(range(actual.ndim - 1)))
-        if rows * np.vdot(common, common).real > 0.9 * np.vdot(excess, excess).real:
-            return "Every row is off by the same vector, as by a bias: dump the biases to see."
+    if _same_in_every_row(mismatch):
+        return "Every row is off by the same vector, as by a bias: dump the biases to see."
     if not evidence.precision.coarse and 1e-4 < errors.whole < 0.02 and errors.worst < 0.05:
         return "If part of the run computes in bf16, fp16 or TF32, give that as the precision."
     if is_gradient(evidence.name) and errors.whole < 0.1 and mismatch.wrong_rows.mean() < 0.1:
         return "A ReLU whose input rounded across zero can do this: dump its output to see."
     return ""
+
+
+def _same_in_every_row(mismatch: Mismatch) -> bool:
+    """Going by some 64 of the rows."""
+    stick, rows = mismatch.evidence.stick, mismatch.errors.rows
+    if rows.size < 4 or mismatch.actual.shape[-1] < 2:
+        return False
+    some = np.unravel_index(np.arange(0, rows.size, max(1, rows.size // 64)), rows.shape)
+    excess = np.subtract(*stick.tame(mismatch.actual[some], mismatch.expected[some]))
+    return bool(np.linalg.norm(excess - excess.mean(axis=0)) < np.linalg.norm(excess) / 3)
