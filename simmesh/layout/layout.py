@@ -75,12 +75,13 @@ class Layout:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def cutters(self, axis: int) -> list[int]:
-        """One position for each piece of `axis`, with index 0 along the other mesh dims."""
+    def cutters(self, axis: int, skip: int | None = None) -> list[int]:
+        """One position for each piece of `axis`: at index 0 on other mesh dims, and on `skip`."""
         mesh = self.mesh
         steps = [
             range(0, mesh.shape[dim] * mesh.strides[dim], mesh.strides[dim])
             for dim, _ in self.splits[axis]
+            if dim != skip
         ]
         return [sum(offsets) for offsets in product(*steps)]
 

@@ -146,6 +146,11 @@ class ProcessMesh:
         shown = self.ranks if self.size <= 32 else (*self.ranks[:4], "...", self.ranks[-1])
         return f"{dims} [{','.join(map(str, shown))}]"
 
+    def _repr_html_(self) -> str:
+        from simmesh.show.notebook import mesh_html
+
+        return mesh_html(self)
+
     def __str__(self) -> str:
         return self._text
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from simmesh.layout.layout import Layout, Splits, placements_of
 from simmesh.layout.placement import Partial, Placement, R, Split, shard
-from simmesh.layout.runs import count, overlap
+from simmesh.layout.runs import Runs, count, overlap
 
 Partials = tuple[tuple[int, str], ...]
 
@@ -199,10 +199,10 @@ def elements_sent(step: Step, before: Layout) -> int:
 @lru_cache(maxsize=1024)
 def elements_missing(source: Layout, target: Layout) -> int:
     """How many elements the ranks hold in `target` that they did not hold in `source`."""
-    missing = 0
-    for position, rank in enumerate(target.mesh.ranks):
-        wanted = target.runs_at(position)
-        missing += math.prod(map(count, wanted))
-        if rank in source.mesh:
-            missing -= math.prod(map(count, map(overlap, wanted, source.runs(rank))))
-    return missing
+    return sum(missing_from(source, rank, target.runs(rank)) for rank in target.mesh.ranks)
+
+
+def missing_from(source: Layout, rank: int, wanted: tuple[Runs, ...]) -> int:
+    """How many of the `wanted` elements `rank` does not hold in `source`."""
+    held = map(overlap, wanted, source.runs(rank)) if rank in source.mesh else [()]
+    return math.prod(map(count, wanted)) - math.prod(map(count, held))

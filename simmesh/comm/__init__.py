@@ -1,0 +1,1 @@
+"""Which process holds which rank, the collectives between them, and their trace."""

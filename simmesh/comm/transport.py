@@ -1,0 +1,72 @@
+"""The one way in which a block reaches another rank. Collectives are written on top of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from simmesh.comm.blocks import Blocks, Spread
+from simmesh.comm.device import Array, is_on_gpu, to_gpu, to_host
+from simmesh.comm.processes import Call
+
+T = TypeVar("T")
+
+# The block at a position, and a function that cuts out the part that is needed (None: all).
+Want = tuple[int, Callable[[Array], Array] | None]
+
+
+def c_order(array: Array) -> Array:
+    """Strides decide the order of a later sum, so they must not show whether a block travelled."""
+    return array.ravel().reshape(array.shape)
+
+
+def fetch(call: Call, blocks: Blocks, wants: Sequence[Sequence[Want]]) -> list[Array]:
+    """Bring each process `p` the parts `wants[p]`, and return this process's, in that order."""
+    spread, here = blocks.spread, blocks.spread.world
+
+    def cut(position: int, part: Callable[[Array], Array] | None) -> Array:
+        return blocks.at(position) if part is None else part(blocks.at(position))
+
+    outbox = [
+        [
+            _pack(cut(position, part))
+            for position, part in (wants[process] if process != here.index else ())
+            if spread.block_at[position] not in held and spread.process_at(position) == here.index
+        ]
+        for process, held in enumerate(spread.held_by)
+    ]
+    inbox = [map(_unpack, parcel) for parcel in here.exchange(call, outbox)]
+    return [
+        cut(position, part)
+        if spread.block_at[position] in spread.slots
+        else next(inbox[spread.process_at(position)])
+        for position, part in wants[here.index]
+    ]
+
+
+def _pack(array: Array) -> tuple[np.ndarray, bool]:
+    return c_order(to_host(array)), is_on_gpu(array)
+
+
+def _unpack(parcel: tuple[np.ndarray, bool]) -> Array:
+    array, was_on_gpu = parcel
+    return to_gpu(array) if was_on_gpu else array
+
+
+def look(call: Call, blocks: Blocks, positions: Sequence[int]) -> list[Array]:
+    """The blocks at `positions`, on every process. Looking is not part of the simulated job."""
+    if not blocks.spread.mesh.ndim:
+        return blocks.arrays * len(positions)
+    wants: list[Want] = [(position, None) for position in positions]
+    return fetch(call, blocks, [wants] * blocks.spread.world.size)
+
+
+def share(call: Call, spread: Spread, values: Sequence[T]) -> list[T]:
+    """Given a small fact about each block held here, the fact at every position of the mesh."""
+    mine = dict(zip(spread.slots, values, strict=True))
+    known: dict[int, Any] = {}
+    for theirs in spread.world.allgather(call, mine) if spread.mesh.ndim else [mine]:
+        known |= theirs
+    return [known[block] for block in spread.block_at]
