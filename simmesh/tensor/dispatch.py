@@ -1,0 +1,206 @@
+"""Op declarations, and the one function through which every op runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from simmesh.comm.blocks import Blocks, common_spread
+from simmesh.comm.device import Array
+from simmesh.comm.reductions import is_float, is_narrow
+from simmesh.layout import NO_MESH, Layout, LayoutError, ProcessMesh, Shape
+from simmesh.tensor import autograd, rules
+from simmesh.tensor.distarray import DistArray
+from simmesh.tensor.redistribute import redistribute
+from simmesh.tensor.signature import Factors, Signature, resolve
+from simmesh.tensor.tensor import Tensor
+
+Kernel = Callable[..., Array]
+Settings = tuple[tuple[str, Any], ...]
+
+OPS: dict[str, Op] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """All that there is to say about a primitive. Its placement rules are derived.
+
+    kernel(*blocks, **settings) is plain NumPy on one rank's blocks.
+    gradients[n](g, out, *blocks, **settings) is operand n's; broadcasting is undone afterwards.
+    signature(*shapes, **settings) names the axes, unless it is the same text for every call.
+    """
+
+    name: str
+    kernel: Kernel
+    gradients: Sequence[Kernel | None] | Callable[[int], Kernel]
+    signature: str | Callable[..., Signature]
+    linear: rules.Groups | None = ()  # groups of operands; None for all of them together
+    reduce_type: str = "sum"  # how a factor that the result lacks is reduced
+    dtype: Callable[..., np.dtype] | None = None  # by default the kernel is tried on tiny arrays
+    sized: bool = False  # the kernel is also passed the shape of its result's block
+
+    def __post_init__(self) -> None:
+        OPS[self.name] = self
+
+    def __call__(self, *operands: Tensor, **settings: Any) -> Tensor:
+        values = [t.value if t.layout_in_use is None else t.in_use() for t in operands]
+        plan = _plan(self, tuple([(v.layout, v.dtype) for v in values]), tuple(settings.items()))
+        on_gpu = any([v.on_gpu for v in values])
+        inputs = [
+            (v if target is None else redistribute(v, target)).on_device(on_gpu).blocks
+            for v, target in zip(values, plan.moves, strict=True)
+        ]
+        common = common_spread(inputs)
+        columns = [blocks.on(common) for blocks in inputs]
+        if self.sized:
+            columns.append(_block_shapes(plan.result, common))
+        out = Blocks(common, list(map(plan.kernel, *columns)))
+        result = Tensor(DistArray(plan.result, plan.dtype, out, on_gpu))
+        if autograd.recording and plan.differentiable:
+            needed = [n for n in plan.differentiable if operands[n].requires_grad]
+            if needed:
+                backward = partial(_backward, plan, needed, out, inputs)
+                result.come_from(autograd.Node([operands[n] for n in needed], backward))
+        return result
+
+    def factors(self, shapes: tuple[Shape, ...], **settings: Any) -> Factors:
+        given = self.signature
+        return resolve(
+            Signature(given) if isinstance(given, str) else given(*shapes, **settings), shapes
+        )
+
+    def linear_groups(self, n_operands: int) -> rules.Groups:
+        return [range(n_operands)] if self.linear is None else self.linear
+
+    def gradient(self, operand: int) -> Kernel | None:
+        if callable(self.gradients):
+            return self.gradients(operand)
+        return self.gradients[operand] if operand < len(self.gradients) else None
+
+
+class _Plan:
+    """What a call does, worked out from layouts and dtypes alone: so all processes agree on it."""
+
+    def __init__(
+        self, op: Op, kinds: tuple[tuple[Layout, np.dtype], ...], settings: Settings
+    ) -> None:
+        given, dtypes = zip(*kinds, strict=True)
+        mesh = _common_mesh(op, given)
+        try:
+            factors, self.dtype = _result(op, tuple(x.shape for x in given), dtypes, settings)
+        except ValueError as error:
+            raise type(error)(f"{op.name} of {' and '.join(map(str, given))}: {error}") from None
+        held = [Layout.replicated(mesh, x.shape) if x.mesh is NO_MESH else x for x in given]
+        # A sum that wraps or rounds in one dtype is not the same sum in another.
+        linear = [
+            g for g in op.linear_groups(len(given)) if all(dtypes[n] == self.dtype for n in g)
+        ]
+        self.operands, self.result = rules.choose_layouts(factors, linear, op.reduce_type, held)
+        self.moves = [None if a == b else b for a, b in zip(given, self.operands, strict=True)]
+        self.op, self.dtypes, self.settings, self.broadcast = (
+            op,
+            dtypes,
+            settings,
+            factors.broadcast,
+        )
+        self.terms = [sum(1 << dim for dim, _ in layout.partials) for layout in self.operands]
+        self.kernel = self.bind(op.kernel, self.dtype)
+        floats = [n for n, dtype in enumerate(dtypes) if is_float(dtype) and op.gradient(n)]
+        self.differentiable = floats if self.dtype.kind not in "biu" else []
+
+    def bind(self, kernel: Kernel, dtype: np.dtype) -> Kernel:
+        kernel = partial(kernel, **dict(self.settings)) if self.settings else kernel
+        if not any(map(is_narrow, (dtype, *self.dtypes))):
+            return kernel
+        return lambda *blocks: kernel(*map(widen, blocks)).astype(dtype)
+
+
+_plan = lru_cache(maxsize=8192)(_Plan)
+
+
+def widen(block: Array) -> Array:
+    return block.astype(np.float32) if is_narrow(getattr(block, "dtype", _INT)) else block
+
+
+_INT = np.dtype(int)
+
+
+def _common_mesh(op: Op, layouts: Sequence[Layout]) -> ProcessMesh:
+    meshes = [layout.mesh for layout in layouts if layout.mesh is not NO_MESH]
+    if any(mesh != meshes[0] for mesh in meshes):
+        raise LayoutError(
+            f"{op.name} got tensors on different meshes: {' and '.join(map(str, layouts))}. "
+            "Move them to one mesh first, with sm.reshard(tensor, mesh, placements)"
+        )
+    return meshes[0] if meshes else NO_MESH
+
+
+@lru_cache(maxsize=4096)
+def _result(
+    op: Op, shapes: tuple[Shape, ...], dtypes: tuple[np.dtype, ...], settings: Settings
+) -> tuple[Factors, np.dtype]:
+    factors = op.factors(shapes, **dict(settings))
+    if op.dtype:
+        return factors, op.dtype(*dtypes, **dict(settings))
+    # NumPy knows how float16 promotes; the other narrow floats follow it.
+    narrow = {dtype for dtype in dtypes if is_narrow(dtype)}
+    stand_ins = [np.dtype(np.float16) if dtype in narrow else dtype for dtype in dtypes]
+    tiny = [np.ones((1,) * len(shape), d) for shape, d in zip(shapes, stand_ins, strict=True)]
+    dtype = op.kernel(*tiny, **dict(settings)).dtype
+    if narrow and dtype == np.float16:
+        dtype = narrow.pop() if len(narrow) == 1 else np.dtype(np.float32)
+    return factors, dtype
+
+
+@lru_cache(maxsize=1024)
+def _block_shapes(layout: Layout, common: Any) -> list[Shape]:
+    return list(map(layout.shape_at, common.positions))
+
+
+def _backward(
+    plan: _Plan, needed: list[int], out: Blocks, inputs: list[Blocks], grad: DistArray
+) -> list[DistArray]:
+    cotangent, layouts, kernels = _backward_plan(plan, grad.layout)
+    g = redistribute(grad, cotangent).blocks
+    operands = [g, out, *inputs]
+    common = common_spread(operands)
+    # The op is linear in its Partial operands, so their gradients do not depend on their terms.
+    otherwise = g.spread.varying
+    for blocks, terms in zip(inputs, plan.terms, strict=True):
+        otherwise |= blocks.spread.varying & ~terms
+    gradients = []
+    for n in needed:
+        distinct = common.over(common.varying & ~plan.terms[n] | otherwise)
+        arrays = list(map(kernels[n], *[blocks.on(distinct) for blocks in operands]))
+        gradients.append(
+            DistArray(layouts[n], plan.dtypes[n], Blocks(distinct, arrays), grad.on_gpu)
+        )
+    return gradients
+
+
+@lru_cache(maxsize=8192)
+def _backward_plan(plan: _Plan, arriving: Layout) -> tuple[Layout, list[Layout], dict[int, Kernel]]:
+    if plan.dtype.kind == "c":
+        raise ValueError(f"{plan.op.name} has a complex result, and only real ops have gradients")
+    cotangent, layouts = rules.gradient_layouts(plan.operands, plan.result, arriving)
+    kernels = {}
+    for n in plan.differentiable:
+        kernel = plan.op.gradient(n)
+        assert kernel is not None
+        if plan.broadcast[n] or plan.dtypes[n] != plan.dtype:
+            kernel = partial(_fit_to_operand, kernel, n)
+        kernels[n] = plan.bind(kernel, plan.dtypes[n])
+    return cotangent, layouts, kernels
+
+
+def _fit_to_operand(kernel: Kernel, n: int, g: Array, out: Array, *xs: Array, **kw: Any) -> Array:
+    """Sum a gradient over the axes along which its operand was broadcast, and cast it back."""
+    grad, shape = kernel(g, out, *xs, **kw), xs[n].shape
+    extra = grad.ndim - len(shape)
+    axes = [a for a in range(grad.ndim) if a < extra or shape[a - extra] != grad.shape[a]]
+    grad = grad.sum(tuple(axes)).reshape(shape) if axes else grad
+    return grad.astype(xs[n].dtype, copy=False)

@@ -1,0 +1,147 @@
+"""Ops that work element by element, broadcasting as NumPy does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from simmesh.comm.device import Array
+from simmesh.tensor.dispatch import Op
+from simmesh.tensor.tensor import Tensor, as_operands, as_tensor
+
+ONE, TWO, THREE = "...->...", "...,...->...", "...,...,...->..."
+
+
+def _unchanged(g: Array, *_: Array, **__: Any) -> Array:
+    return g
+
+
+def _negated(g: Array, *_: Array) -> Array:
+    return -g
+
+
+def _sigmoid(x: Array) -> Array:
+    x = x if x.dtype.kind in "fc" else x.astype(np.float64)
+    small = np.exp(-abs(x))  # never overflows
+    return np.where(x >= 0, 1, small) / (1 + small)
+
+
+def _silu_gradient(g: Array, out: Array, x: Array) -> Array:
+    gate = _sigmoid(x)
+    return g * (gate + out * (1 - gate))
+
+
+def _base_gradient(g: Array, out: Array, x: Array, y: Array) -> Array:
+    return g * y * x ** np.where(y == 0, 1, y - 1)
+
+
+def _exponent_gradient(g: Array, out: Array, x: Array, y: Array) -> Array:
+    return g * out * np.log(np.where(x == 0, 1, x).astype(out.dtype))
+
+
+def _if_chosen(g: Array, out: Array, mine: Array, other: Array) -> Array:
+    """All of the gradient for the operand that was picked, and half of it at a tie."""
+    return np.where(mine == other, g / 2, g * (mine == out))
+
+
+# Linearity is in groups: add is linear in both operands together, multiply in each alone.
+ADD = Op("add", np.add, (_unchanged, _unchanged), TWO, linear=[(0, 1)])
+SUBTRACT = Op("subtract", np.subtract, (_unchanged, _negated), TWO, linear=[(0, 1)])
+NEGATIVE = Op("negative", np.negative, (_negated,), ONE, linear=[(0,)])
+MULTIPLY = Op(
+    "multiply",
+    np.multiply,
+    (lambda g, out, x, y: g * y, lambda g, out, x, y: g * x),
+    TWO,
+    linear=[(0,), (1,)],
+)
+DIVIDE = Op(
+    "divide",
+    np.true_divide,
+    (lambda g, out, x, y: g / y, lambda g, out, x, y: -g * out / y),
+    TWO,
+    linear=[(0,)],
+)
+WHERE = Op(
+    "where",
+    np.where,
+    (None, lambda g, out, c, *_: np.where(c, g, 0), lambda g, out, c, *_: np.where(c, 0, g)),
+    THREE,
+    linear=[(1, 2)],
+)
+POWER = Op("power", np.power, (_base_gradient, _exponent_gradient), TWO)
+SQUARE = Op("square", np.square, (lambda g, out, x: 2 * g * x,), ONE)
+SQRT = Op("sqrt", np.sqrt, (lambda g, out, x: g / (2 * out),), ONE)
+EXP = Op("exp", np.exp, (lambda g, out, x: g * out,), ONE)
+LOG = Op("log", np.log, (lambda g, out, x: g / x,), ONE)
+TANH = Op("tanh", np.tanh, (lambda g, out, x: g * (1 - out * out),), ONE)
+ABS = Op("abs", np.abs, (lambda g, out, x: g * np.sign(x),), ONE)
+RELU = Op("relu", lambda x: np.maximum(x, 0), (lambda g, out, x: g * (x > 0),), ONE)
+SIGMOID = Op("sigmoid", _sigmoid, (lambda g, out, x: g * out * (1 - out),), ONE)
+SILU = Op("silu", lambda x: x * _sigmoid(x), (_silu_gradient,), ONE)
+_EITHER = (_if_chosen, lambda g, out, x, y: _if_chosen(g, out, y, x))
+MAXIMUM = Op("maximum", np.maximum, _EITHER, TWO)
+MINIMUM = Op("minimum", np.minimum, _EITHER, TWO)
+REMAINDER = Op("remainder", np.remainder, (_unchanged, lambda g, out, x, y: -g * (x // y)), TWO)
+FLOOR_DIVIDE = Op("floor_divide", np.floor_divide, (lambda g, *_: np.zeros_like(g),) * 2, TWO)
+CAST = Op(
+    "astype", lambda x, dtype: x.astype(dtype), (_unchanged,), ONE, dtype=lambda _, dtype: dtype
+)
+
+LESS = Op("less", np.less, (), TWO)
+LESS_EQUAL = Op("less_equal", np.less_equal, (), TWO)
+EQUAL = Op("equal", np.equal, (), TWO)
+NOT_EQUAL = Op("not_equal", np.not_equal, (), TWO)
+AND = Op("and", np.bitwise_and, (), TWO)
+OR = Op("or", np.bitwise_or, (), TWO)
+XOR = Op("xor", np.bitwise_xor, (), TWO)
+INVERT = Op("invert", np.invert, (), ONE)
+
+
+def power(x: Tensor, exponent: Any) -> Tensor:
+    if type(exponent) is int and exponent == 2 and x.dtype != bool:
+        return SQUARE(x)
+    return POWER(*as_operands(x, exponent))
+
+
+def sqrt(x: Any) -> Tensor:
+    return SQRT(as_tensor(x))
+
+
+def exp(x: Any) -> Tensor:
+    return EXP(as_tensor(x))
+
+
+def log(x: Any) -> Tensor:
+    return LOG(as_tensor(x))
+
+
+def tanh(x: Any) -> Tensor:
+    return TANH(as_tensor(x))
+
+
+def relu(x: Any) -> Tensor:
+    return RELU(as_tensor(x))
+
+
+def sigmoid(x: Any) -> Tensor:
+    return SIGMOID(as_tensor(x))
+
+
+def silu(x: Any) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return SILU(as_tensor(x))
+
+
+def maximum(x: Any, y: Any) -> Tensor:
+    return MAXIMUM(*as_operands(x, y))
+
+
+def minimum(x: Any, y: Any) -> Tensor:
+    return MINIMUM(*as_operands(x, y))
+
+
+def where(condition: Any, x: Any, y: Any) -> Tensor:
+    """`x` where `condition` holds, and `y` elsewhere."""
+    return WHERE(as_tensor(condition).astype(bool), *as_operands(x, y))

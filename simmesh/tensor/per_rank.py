@@ -1,0 +1,237 @@
+"""local_map: run a user's function once on each rank's blocks, as Megatron-style code does."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from simmesh.comm.blocks import Blocks, Spread, every_rank
+from simmesh.comm.failures import validity_check
+from simmesh.comm.processes import world
+from simmesh.comm.transport import share
+from simmesh.layout import (
+    NO_MESH,
+    Layout,
+    LayoutError,
+    Placement,
+    PlacementsLike,
+    ProcessMesh,
+    R,
+    as_mesh,
+)
+from simmesh.tensor import autograd, random
+from simmesh.tensor.distarray import DistArray
+from simmesh.tensor.redistribute import redistribute
+from simmesh.tensor.rules import dual, share_of_term
+from simmesh.tensor.tensor import Tensor, as_tensor, derive
+
+Claims = Sequence[PlacementsLike | None] | None
+
+
+def local_map(
+    fn: Callable[..., Any],
+    out_placements: PlacementsLike | Sequence[PlacementsLike],
+    in_placements: Claims = None,
+    in_grad_placements: Claims = None,
+    process_mesh: ProcessMesh | str | None = None,
+) -> Callable[..., Any]:
+    """Make `fn`, written for one rank's blocks, a function of global tensors.
+
+    Arguments are resharded to `in_placements` (None: as they are), and `fn` gets their blocks as
+    tensors with no mesh. `out_placements` says how the results fit together, with one entry for
+    each if `fn` returns several, and `in_grad_placements` says so for the arguments' gradients
+    (None: the right ones). These claims are believed, as in a real stack.
+    """
+
+    @functools.wraps(fn)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        mesh = _mesh_of(args) if process_mesh is None else as_mesh(process_mesh)
+        claims = _one_each("in_placements", in_placements, args)
+        call = _Call(fn, args, kwargs, mesh, claims)
+        call.run(out_placements)
+        grad_claims = _one_each("in_grad_placements", in_grad_placements, args)
+        backward = functools.partial(call.backward, call.gradient_layouts(grad_claims))
+        results = derive(call.outputs, list(call.parents.values()), backward)
+        return results[0] if call.container is None else call.container(results)
+
+    return mapped
+
+
+class _Call:
+    """One call of a mapped function. Each rank that this process holds has a tape of its own."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        mesh: ProcessMesh,
+        claims: list[PlacementsLike | None],
+    ) -> None:
+        self.fn, self.args, self.kwargs, self.mesh = fn, args, kwargs, mesh
+        self.name = f"local_map({getattr(fn, '__name__', 'fn')})"
+        self.ranks: Spread = every_rank(mesh)
+        self.parents = {
+            n: as_tensor(arg)
+            for n, arg in enumerate(args)
+            if isinstance(arg, Tensor) or claims[n] is not None
+        }
+        self.inputs = {n: self._placed(parent, claims[n]) for n, parent in self.parents.items()}
+        self.tapes: list[tuple[dict[int, Tensor], list[Tensor]]] = []
+        self.outputs: list[DistArray] = []
+        self.container: type | None = None
+
+    def _placed(self, tensor: Tensor, claim: PlacementsLike | None) -> DistArray:
+        value = tensor.in_use()
+        if value.mesh is not NO_MESH and value.mesh != self.mesh:
+            raise LayoutError(
+                f"{self.name} runs on {self.mesh}, but got {value}: move it with sm.reshard first"
+            )
+        held = value.layout.placements or (R,) * self.mesh.ndim
+        return redistribute(value, Layout(self.mesh, held if claim is None else claim, value.shape))
+
+    def run(self, out_placements: Any) -> None:
+        start, reports = replace(random.stream), []
+        with validity_check((self.name,)):
+            for position in self.ranks.positions:
+                # Every rank starts from the same random state, as ranks with one seed do.
+                with _inside_rank(), random.drawing_from(stream := replace(start)):
+                    container = self._run_rank(position)
+                kinds = [(t.shape, t.dtype, t.value.on_gpu) for t in self.tapes[-1][1]]
+                reports.append((container, kinds, stream.draws))
+        everyone = share((self.name,), self.ranks, reports)
+        self.container, first, _ = everyone[0]
+        random.stream.draws = max(draws for *_, draws in everyone)
+        if any([k[1:] for k in kinds] != [k[1:] for k in first] for _, kinds, _ in everyone):
+            raise LayoutError(
+                f"{self.name} must return as many results, of one dtype, on each rank"
+            )
+        claims = self._output_claims(out_placements, len(first))
+        for n, (_, dtype, on_gpu) in enumerate(first):
+            shapes = {
+                r: kinds[n][0] for r, (_, kinds, _) in zip(self.mesh.ranks, everyone, strict=True)
+            }
+            layout = Layout.from_local_shapes(self.mesh, claims[n], shapes)
+            blocks = Blocks(self.ranks, [_block(results[n].value) for _, results in self.tapes])
+            self.outputs.append(DistArray(layout, dtype, blocks, on_gpu))
+
+    def _run_rank(self, position: int) -> type | None:
+        local = {
+            n: Tensor(DistArray.without_mesh(v.blocks.at(position))) for n, v in self.inputs.items()
+        }
+        for n, tensor in local.items():
+            tensor.requires_grad = self.parents[n].requires_grad
+        returned = self.fn(*[local.get(n, arg) for n, arg in enumerate(self.args)], **self.kwargs)
+        several = isinstance(returned, tuple | list)
+        results = [as_tensor(result) for result in (returned if several else [returned])]
+        own = set(local.values())
+        strays = [t for t in results if t.process_mesh] + autograd.leaves_of(results)
+        if stray := [tensor for tensor in strays if tensor not in own]:
+            raise LayoutError(
+                f"{self.name} uses {stray[0]} from outside. Pass it as an argument, so that each "
+                "rank gets its own block and the gradient is reduced"
+            )
+        self.tapes.append((local, results))
+        return (list if isinstance(returned, list) else tuple) if several else None
+
+    def _output_claims(self, claims: Any, n_outputs: int) -> Sequence[PlacementsLike]:
+        if self.container is None:
+            nested = isinstance(claims, list | tuple) and len(claims) == 1
+            return claims if nested and not isinstance(claims[0], Placement) else [claims]
+        if isinstance(claims, str | Placement) or len(claims) != n_outputs:
+            raise LayoutError(
+                f"{self.name} returns {n_outputs} results, so out_placements needs {n_outputs} "
+                f"entries, not {claims!r}"
+            )
+        return list(claims)
+
+    @functools.cached_property
+    def _same_on_every_rank(self) -> list[bool]:
+        """For each mesh dim: do its ranks all claim to compute the same?"""
+        return [
+            all(y.layout.placements[d] == R for y in self.outputs) for d in range(self.mesh.ndim)
+        ]
+
+    def gradient_layouts(self, claims: list[PlacementsLike | None]) -> dict[int, Layout]:
+        return {
+            n: dual(x.layout, self._same_on_every_rank)
+            if (claim := claims[n]) is None
+            else Layout(self.mesh, claim, x.shape)
+            for n, x in self.inputs.items()
+        }
+
+    def backward(
+        self, layouts: dict[int, Layout], *grads: DistArray | None
+    ) -> list[DistArray | None]:
+        cotangents = {
+            n: redistribute(grad, dual(output.layout, self._same_on_every_rank))
+            for n, (grad, output) in enumerate(zip(grads, self.outputs, strict=True))
+            if grad is not None
+        }
+        shares = {n: share_of_term(self.outputs[n].layout) for n in cotangents}
+        found = []
+        for position, (_, results) in zip(self.ranks.positions, self.tapes, strict=True):
+            seeds = [
+                (results[n], DistArray.without_mesh(g.blocks.at(position)).times(shares[n]))
+                for n, g in cotangents.items()
+                if results[n].requires_grad
+            ]
+            found.append(autograd.backpropagate(seeds))
+        return [
+            self._gradient(n, layouts[n], found) if parent.requires_grad else None
+            for n, parent in self.parents.items()
+        ]
+
+    def _gradient(self, n: int, layout: Layout, found: list[dict[Tensor, DistArray]]) -> DistArray:
+        value = self.inputs[n]
+        if layout.splits != value.layout.splits:
+            for position in range(self.mesh.size):
+                if layout.shape_at(position) != value.layout.shape_at(position):
+                    raise LayoutError(
+                        f"argument {n} of {self.name} is {value.layout}, so the blocks of its "
+                        f"gradient do not have the shapes of {layout}: correct in_grad_placements"
+                    )
+        arrays = [
+            _block(grads.get(local[n]) or local[n].value.map(np.zeros_like))
+            for (local, _), grads in zip(self.tapes, found, strict=True)
+        ]
+        grad = value.holding(layout, Blocks(self.ranks, arrays))
+        return grad.times(1 / share_of_term(value.layout))
+
+
+def _block(value: DistArray) -> Any:
+    return value.blocks.arrays[0]
+
+
+def _mesh_of(args: Sequence[Any]) -> ProcessMesh:
+    for arg in args:
+        if isinstance(arg, Tensor) and arg.process_mesh is not None:
+            return arg.process_mesh
+    raise LayoutError("no argument of local_map is on a mesh: shard one, or pass process_mesh")
+
+
+def _one_each(name: str, claims: Claims, args: Sequence[Any]) -> list[PlacementsLike | None]:
+    if claims is None:
+        return [None] * len(args)
+    entries: list[PlacementsLike | None] = [claims] if isinstance(claims, str) else list(claims)
+    if len(entries) != len(args):
+        raise LayoutError(
+            f"{name} has {len(entries)} entries for {len(args)} arguments: give one for each, "
+            "with None for an argument that is left as it is"
+        )
+    return entries
+
+
+@contextmanager
+def _inside_rank() -> Iterator[None]:
+    here = world()
+    outer, here.inside_rank = here.inside_rank, True
+    try:
+        yield
+    finally:
+        here.inside_rank = outer

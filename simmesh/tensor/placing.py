@@ -1,0 +1,131 @@
+"""Putting tensors on meshes, and moving them between layouts."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from simmesh.comm.blocks import Blocks, spread
+from simmesh.comm.device import Array, is_on_gpu, to_host
+from simmesh.comm.processes import world
+from simmesh.comm.reductions import is_float
+from simmesh.layout import NO_MESH, Layout, LayoutError, PlacementsLike, ProcessMesh, as_mesh
+from simmesh.tensor.distarray import DistArray
+from simmesh.tensor.redistribute import redistribute
+from simmesh.tensor.tensor import Tensor, as_array, as_dtype, as_tensor, derive
+
+
+def to_tensor(data: Any, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
+    """A copy of `data` with no mesh: it counts as Replicate on whichever mesh it meets."""
+    value = as_tensor(data.numpy() if isinstance(data, Tensor) else data).value
+    return _leaf(value if dtype is None else value.astype(as_dtype(dtype)), requires_grad)
+
+
+def shard_tensor(
+    data: Any, mesh: ProcessMesh | str, placements: PlacementsLike, requires_grad: bool = False
+) -> Tensor:
+    """Spread a global array over a mesh. Every process must pass the same array.
+
+    A Tensor keeps its `requires_grad`. A parameter gives a new parameter, to use in its place;
+    the result of an op is resharded, so that its gradient still flows back.
+    """
+    if not isinstance(data, Tensor):
+        array = as_array(data)
+        layout = Layout(as_mesh(mesh), placements, array.shape)
+        _require_same_everywhere(array, layout)
+        return _leaf(DistArray.distribute(array, layout), requires_grad)
+    if data.node is not None:
+        return reshard(data, mesh, placements)
+    layout = Layout(as_mesh(mesh), placements, data.shape)
+    return _leaf(redistribute(data.value, layout), requires_grad or data.requires_grad)
+
+
+def reshard(tensor: Any, mesh: ProcessMesh | str, placements: PlacementsLike) -> Tensor:
+    """The same global array in another layout, on this mesh or another.
+
+    Backward moves the gradient to the source's placements, with Replicate for a Partial.
+    """
+    source = as_tensor(tensor)
+    return move(source, Layout(as_mesh(mesh), placements, source.shape))
+
+
+def move(tensor: Tensor, target: Layout) -> Tensor:
+    """`reshard`, given a Layout."""
+    source = tensor.value.layout
+
+    def backward(grad: DistArray) -> list[DistArray]:
+        # A tensor with no mesh is replicated on the one that it met.
+        back = Layout.replicated(target.mesh, source.shape) if source.mesh is NO_MESH else source
+        return [redistribute(grad, back.reduced())]
+
+    return derive([redistribute(tensor.value, target)], [tensor], backward)[0]
+
+
+def unshard_dtensor(tensor: Tensor) -> Tensor:
+    """Gather a tensor into one that has no mesh. Its gradient flows back."""
+    return move(tensor, Layout(NO_MESH, (), tensor.shape))
+
+
+def dtensor_from_local(
+    local_arrays: Mapping[int, Any],
+    mesh: ProcessMesh | str,
+    placements: PlacementsLike,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor from every rank's block. Shapes must follow the split rule, and replicas agree."""
+    mesh = as_mesh(mesh)
+    if not isinstance(local_arrays, Mapping) or local_arrays.keys() != set(mesh.ranks):
+        given = list(local_arrays) if isinstance(local_arrays, Mapping) else type(local_arrays)
+        raise LayoutError(f"give a dict with one array for each rank of {mesh}, not {given}")
+    arrays = {rank: as_array(local_arrays[rank]) for rank in mesh.ranks}
+    first = arrays[mesh.ranks[0]]
+    for rank, array in arrays.items():
+        if (array.dtype, is_on_gpu(array)) != (first.dtype, is_on_gpu(first)):
+            raise LayoutError(
+                f"rank {rank} has {array.dtype} data but rank {mesh.ranks[0]} has {first.dtype}: "
+                "give all ranks one dtype and device"
+            )
+    layout = Layout.from_local_shapes(mesh, placements, {r: a.shape for r, a in arrays.items()})
+    require_equal_replicas(layout, arrays)
+    blocks = Blocks.build(spread(mesh, layout.varying), lambda at: arrays[mesh.ranks[at]].copy())
+    return _leaf(DistArray(layout, first.dtype, blocks, is_on_gpu(first)), requires_grad)
+
+
+def require_equal_replicas(layout: Layout, arrays: Mapping[int, Array]) -> None:
+    ranks = layout.mesh.ranks
+    for rank, block in zip(ranks, spread(layout.mesh, layout.varying).block_at, strict=True):
+        mine, model = arrays[rank], arrays[ranks[block]]
+        if mine is not model and not ((mine == model) | (mine != mine) & (model != model)).all():
+            raise LayoutError(
+                f"ranks {ranks[block]} and {rank} are replicas in {layout}, but their arrays "
+                "differ. If they are terms of a sum, place them as P; if pieces, as S<axis>"
+            )
+
+
+def _leaf(value: DistArray, requires_grad: bool) -> Tensor:
+    if requires_grad and not is_float(value.dtype):
+        raise ValueError(f"only real floats have gradients, not {value.dtype}: cast the data")
+    tensor = Tensor(value)
+    tensor.requires_grad = bool(requires_grad)
+    return tensor
+
+
+def _require_same_everywhere(array: Array, layout: Layout) -> None:
+    """Each process cuts its ranks' blocks from its own array, so the arrays must be one."""
+    here = world()
+    if here.size == 1 and not here.inside_rank:
+        return
+    host = to_host(array)
+    if host.dtype.char in "gG":  # a long double has padding bytes, which hold anything
+        host = host.astype(complex)
+    checksum = zlib.crc32(np.ascontiguousarray(host).reshape(-1).view(np.uint8).data)
+    checksums = here.allgather(("shard_tensor of", array.dtype, layout), checksum)
+    if odd := [process for process, other in enumerate(checksums) if other != checksums[0]]:
+        raise ValueError(
+            f"shard_tensor got different data for {layout} on process 0 and process {odd[0]}. "
+            "Every process runs the whole script, so seed its random numbers"
+        )

@@ -1,0 +1,63 @@
+"""Random numbers that depend on a seed and a global index alone, never on the mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from simmesh.tensor.ops.elementwise import where
+from simmesh.tensor.tensor import Tensor, as_tensor
+
+
+@dataclass
+class Stream:
+    """A seed, and how many generators have been made from it."""
+
+    seed: int = 0
+    draws: int = 0
+
+
+# It starts seeded, since every process must draw the same weights.
+stream = Stream()
+
+
+def seed(value: int) -> None:
+    """Restart the draws of layers' first weights, dropout masks and gates' noise."""
+    if not isinstance(value, int | np.integer) or value < 0:
+        raise ValueError(f"a seed is an integer of 0 or more, not {value!r}")
+    stream.seed, stream.draws = int(value), 0
+
+
+def generator() -> np.random.Generator:
+    """The next generator of the stream."""
+    stream.draws += 1
+    return np.random.default_rng([stream.seed, stream.draws])
+
+
+@contextmanager
+def drawing_from(other: Stream) -> Iterator[None]:
+    """Use another stream for a block, which advances it, and then go on with this one."""
+    global stream
+    outer, stream = stream, other
+    try:
+        yield
+    finally:
+        stream = outer
+
+
+def dropout(x: Any, p: float, seed: int | None = None) -> Tensor:
+    """Zero each element with probability `p`, and scale the others by 1 / (1 - p).
+
+    The mask is the same under every layout. Without a `seed`, it is `sm.seed`'s next draw.
+    """
+    if not 0 <= p <= 1:
+        raise ValueError(f"the dropout probability p is {p}, but must lie in [0, 1]")
+    tensor = as_tensor(x)
+    if p == 0:
+        return tensor
+    draws = (generator() if seed is None else np.random.default_rng(seed)).random(tensor.shape)
+    return where(draws >= p, tensor / (float(1 - p) or 1.0), 0)
