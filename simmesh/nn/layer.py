@@ -1,0 +1,164 @@
+"""Layer: parameters, sublayers and a `forward`, with the hooks that parallel plans attach."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from numpy.typing import DTypeLike
+
+from simmesh.comm.device import require_gpu
+from simmesh.tensor.nested import dotted, named_leaves
+from simmesh.tensor.tensor import Tensor, as_dtype
+
+Hook = Callable[..., Any]
+
+
+@dataclass
+class Frame:
+    """One call of a layer, while it runs. Hooks leave notes here for the layers inside it."""
+
+    layer: Layer
+    notes: dict[object, Any] = field(default_factory=dict)
+    on_exit: list[Callable[[], None]] = field(default_factory=list)
+
+
+frames: list[Frame] = []
+
+
+class Layer:
+    """Subclass it and write `forward`. Attributes that are layers are its sublayers, and leaf
+    tensors with `requires_grad` its parameters; so are those in lists, tuples and dicts."""
+
+    training = True
+    # The parallel plans that have been applied to this layer.
+    plans: tuple[object, ...] = ()
+    _pre_hooks: tuple[Hook, ...] = ()
+    _post_hooks: tuple[Hook, ...] = ()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no forward method")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        frames.append(Frame(self))
+        try:
+            for hook in self._pre_hooks:
+                args, kwargs = hook(self, args, kwargs) or (args, kwargs)
+            output = self.forward(*args, **kwargs)
+            for hook in self._post_hooks:
+                changed = hook(self, args, output)
+                output = output if changed is None else changed
+            return output
+        finally:
+            for undo in frames.pop().on_exit:
+                undo()
+
+    def register_forward_pre_hook(self, hook: Hook, with_kwargs: bool = False) -> HookHandle:
+        """`hook(layer, args)` may return new arguments. With `with_kwargs`, it is
+        `hook(layer, args, kwargs)`, and may return `(args, kwargs)`."""
+
+        def positional(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            changed = hook(layer, args)
+            if changed is None:
+                return None
+            return changed if isinstance(changed, tuple) else (changed,), kwargs
+
+        return HookHandle(self, "_pre_hooks", hook if with_kwargs else positional)
+
+    def register_forward_post_hook(self, hook: Hook) -> HookHandle:
+        """`hook(layer, args, output)` may return a new output."""
+        return HookHandle(self, "_post_hooks", hook)
+
+    def members(self) -> Iterator[tuple[str, Any]]:
+        """This layer's attributes by name, in the order in which they were set."""
+        return named_leaves(vars(self))
+
+    def named_children(self) -> list[tuple[str, Layer]]:
+        return [(name, member) for name, member in self.members() if isinstance(member, Layer)]
+
+    def named_sublayers(
+        self, prefix: str = "", include_self: bool = False
+    ) -> list[tuple[str, Layer]]:
+        """Every layer inside this one, parents first. One that is shared has its first name."""
+        found: dict[int, tuple[str, Layer]] = {}
+
+        def visit(name: str, layer: Layer) -> None:
+            if id(layer) not in found:
+                found[id(layer)] = name, layer
+                for key, child in layer.named_children():
+                    visit(dotted(name, key), child)
+
+        visit(prefix, self)
+        return list(found.values())[0 if include_self else 1 :]
+
+    def sublayers(self, include_self: bool = False) -> list[Layer]:
+        return [layer for _, layer in self.named_sublayers(include_self=include_self)]
+
+    def own_tensors(self) -> list[tuple[str, Tensor]]:
+        """The parameters and constants of this layer itself."""
+        return [(n, t) for n, t in self.members() if isinstance(t, Tensor) and t.node is None]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Every parameter and constant by name. A tied one comes once, under its first name."""
+        names: dict[Tensor, str] = {}
+        for prefix, layer in self.named_sublayers(include_self=True):
+            for name, tensor in layer.own_tensors():
+                names.setdefault(tensor, dotted(prefix, name))
+        return {name: tensor for tensor, name in names.items()}
+
+    def named_parameters(self) -> list[tuple[str, Tensor]]:
+        return [(name, t) for name, t in self.state_dict().items() if t.requires_grad]
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def set_state_dict(self, values: Mapping[str, Any]) -> None:
+        """Give every parameter a new global value. Each keeps its layout."""
+        own = self.state_dict()
+        absent = [name for name, _ in self.named_parameters() if name not in values]
+        unknown = [name for name in values if name not in own]
+        if absent or unknown:
+            raise ValueError(f"the values lack {absent}, and the layer has no {unknown}")
+        for name, value in values.items():
+            if (shape := tuple(getattr(value, "shape", own[name].shape))) != own[name].shape:
+                raise ValueError(f"{name} is {own[name]}, but its new value has shape {shape}")
+        for name, value in values.items():
+            own[name].set_value(value)
+
+    def to(self, device: str | None = None, dtype: DTypeLike | None = None) -> Self:
+        """Move the parameters to "cpu" or "cuda", or cast them, in place."""
+        if device not in (None, "cpu", "cuda"):
+            raise ValueError(f'the device is {device!r}, but must be "cpu" or "cuda"')
+        if device == "cuda":
+            require_gpu()
+        for parameter in self.parameters():
+            value = parameter.value if dtype is None else parameter.value.astype(as_dtype(dtype))
+            parameter.value = value if device is None else value.on_device(device == "cuda")
+        return self
+
+    def train(self, training: bool = True) -> Self:
+        for layer in self.sublayers(include_self=True):
+            layer.training = training
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def __repr__(self) -> str:
+        lines = [f"{name}: {tensor.value}" for name, tensor in self.own_tensors()]
+        lines += [f"{name}: {child!r}" for name, child in self.named_children()]
+        body = "".join(f"\n{line}".replace("\n", "\n  ") for line in lines)
+        return type(self).__name__ + body
+
+
+class HookHandle:
+    """A registered hook."""
+
+    def __init__(self, layer: Layer, kind: str, hook: Hook) -> None:
+        self._layer, self._kind, self._hook = layer, kind, hook
+        setattr(layer, kind, (*getattr(layer, kind), hook))
+
+    def remove(self) -> None:
+        hooks = getattr(self._layer, self._kind)
+        setattr(self._layer, self._kind, tuple(hook for hook in hooks if hook is not self._hook))

@@ -1,0 +1,45 @@
+"""Loss functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from simmesh.layout import NO_MESH, Layout, R
+from simmesh.tensor.ops.elementwise import exp, log, maximum, where
+from simmesh.tensor.ops.indexing import checked_ids
+from simmesh.tensor.placing import move
+from simmesh.tensor.tensor import Tensor, as_tensor
+
+
+def mse_loss(prediction: Tensor, label: Any) -> Tensor:
+    """The mean of the squared errors over all elements."""
+    label = as_tensor(label)
+    if label.shape != prediction.shape:
+        raise ValueError(f"mse_loss needs one shape, but got {prediction} and {label}")
+    return ((prediction - label) ** 2).mean()
+
+
+def cross_entropy(logits: Tensor, labels: Any, ignore_index: int = -100) -> Tensor:
+    """The mean over the labels that are not `ignore_index`, or 0 if all are.
+
+    Logits split along the vocabulary stay where they are: three numbers a token are all-reduced.
+    """
+    vocabulary = logits.shape[-1]
+    labels = checked_ids(labels, 0, vocabulary, "labels", ValueError, spare=ignore_index)
+    if labels.shape != logits.shape[:-1]:
+        raise ValueError(f"cross_entropy needs a label for each row of {logits}, not {labels}")
+    if labels.value.mesh not in (NO_MESH, logits.value.mesh):  # as from a pipeline's first stage
+        rows = [R if p.is_shard(labels.ndim) else p for p in _reduced(logits).placements]
+        labels = move(labels, Layout(logits.value.mesh, rows, labels.shape))
+    logits = _reduced(logits.astype(np.float32) if logits.dtype.itemsize < 4 else logits)
+    shifted = logits - _reduced(logits.detach().max(-1, keepdims=True))
+    is_label = labels[..., None] == np.arange(vocabulary)
+    losses = log(exp(shifted).sum(-1)) - _reduced(where(is_label, shifted, 0).sum(-1))
+    valid = labels != ignore_index
+    return where(valid, losses, 0).sum() / maximum(valid.sum(), 1).astype(logits.dtype)
+
+
+def _reduced(x: Tensor) -> Tensor:
+    return move(x, x.value.layout.reduced()) if x.value.layout.partials else x
