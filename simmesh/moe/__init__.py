@@ -1,0 +1,46 @@
+"""Mixture of Experts: routing ops on plain arrays, gates, and MoELayer."""
+
+from simmesh.moe.clipping import ClipGradForMOEByGlobalNorm
+from simmesh.moe.gates import GShardGate, NaiveGate, SwitchGate, TopKGate
+from simmesh.moe.layer import MoELayer
+from simmesh.moe.legality import is_legal, why_illegal
+from simmesh.moe.record import Routing
+from simmesh.moe.routing import (
+    assign_pos,
+    combine,
+    combine_grad,
+    limit_by_capacity,
+    number_count,
+    permute,
+    permute_grad,
+    prune_gate_by_capacity,
+    random_routing,
+    topk,
+    topk_grad,
+)
+from simmesh.moe.scatter import global_gather, global_scatter
+
+__all__ = [
+    "ClipGradForMOEByGlobalNorm",
+    "GShardGate",
+    "MoELayer",
+    "NaiveGate",
+    "Routing",
+    "SwitchGate",
+    "TopKGate",
+    "assign_pos",
+    "combine",
+    "combine_grad",
+    "global_gather",
+    "global_scatter",
+    "is_legal",
+    "limit_by_capacity",
+    "number_count",
+    "permute",
+    "permute_grad",
+    "prune_gate_by_capacity",
+    "random_routing",
+    "topk",
+    "topk_grad",
+    "why_illegal",
+]

@@ -1,0 +1,163 @@
+"""Dispatch and combine: tokens travel to their experts, and the results travel back.
+
+Routing depends on data, so these two stand outside the table of ops. Each is the other's
+transpose, and so each one's backward is built from the other's moves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from simmesh.comm.blocks import Blocks, map_blocks, spread
+from simmesh.comm.device import Array, to_host
+from simmesh.comm.ragged import Counts, gather_rows, scatter_rows
+from simmesh.layout import Layout, ProcessMesh, R, Shard
+from simmesh.layout.placement import Ragged
+from simmesh.moe.kernels import ops_for
+from simmesh.moe.segments import as_rows
+from simmesh.tensor.distarray import DistArray
+from simmesh.tensor.redistribute import redistribute
+from simmesh.tensor.tensor import Tensor, derive
+
+
+class Exchange:
+    """One routing decision, as the moves that it takes.
+
+    `ids` is [..., topk], with its tokens split over the expert dim and at most one data dim.
+    Expert `e` is local expert `e % n_local` of position `e // n_local` along the expert dim.
+    """
+
+    def __init__(self, ids: DistArray, n_expert: int, expert_dim: int | None) -> None:
+        self.tokens, self.topk, self.expert_dim = ids.layout, ids.shape[-1], expert_dim
+        self.mesh = mesh = ids.mesh
+        self.on_gpu = ids.on_gpu
+        cutting = [split.mesh_dim for axis in ids.layout.splits for split in axis]
+        self.data_dim = next((dim for dim in cutting if dim != expert_dim), None)
+        self.sub_meshes = (mesh,) if expert_dim is None else mesh.sub_meshes(expert_dim)
+        self.n_local = n_expert // len(self.sub_meshes)
+        local_counts = map_blocks(lambda x: ops_for(x).number_count(x, n_expert), ids.blocks)
+        self.pos = map_blocks(
+            lambda x, n: ops_for(x).assign_pos(x, n.cumsum()), ids.blocks, local_counts
+        )
+        # counts[d, i, j, e]: rows from position i to local expert e of position j, in data group d
+        self.counts = self._exchange_counts(local_counts, n_expert)
+        self._received = self.counts.sum(1).tolist()
+
+    def _exchange_counts(self, local: Blocks, n_expert: int) -> Counts:
+        """Each owner learns how many rows to expect from whom."""
+        n_data = 1 if self.data_dim is None else self.mesh.shape[self.data_dim]
+        shape = (n_data, len(self.sub_meshes), n_expert)
+
+        def layout(expert_axis: int) -> Layout:
+            axes = {self.data_dim: Shard(0), self.expert_dim: Shard(expert_axis)}
+            return Layout(self.mesh, [axes.get(dim, R) for dim in range(self.mesh.ndim)], shape)
+
+        rows = map_blocks(lambda n: to_host(n)[None, None], local)
+        table = redistribute(DistArray(layout(1), np.dtype(np.int64), rows, False), layout(2))
+        return table.numpy("the count exchange").reshape(*shape[:2], shape[1], self.n_local)
+
+    def along(self, dim: int | None, mesh: ProcessMesh, position: int) -> int:
+        return 0 if dim is None else mesh.coordinates[position][dim]
+
+    def counts_at(self, position: int) -> Counts:
+        return self.counts[self.along(self.data_dim, self.mesh, position)]  # type: ignore[no-any-return]
+
+    def dispatch(self, x: Tensor) -> list[Tensor]:
+        """Each expert's tokens, on its sub-mesh."""
+        value, topk = x.in_use().on_device(self.on_gpu), self.topk
+        rows = map_blocks(
+            lambda v, pos: ops_for(v).permute(as_rows(v), pos, topk), value.blocks, self.pos
+        )
+        inputs = self._to_experts(rows, value)
+
+        def unpermute(grad: Array, pos: Array, block: Array) -> Array:
+            summed = ops_for(grad).permute_grad(grad, pos, len(as_rows(block)), topk)
+            return summed.reshape(block.shape)
+
+        def backward(*grads: DistArray | None) -> list[DistArray]:
+            given = [g or own.map(np.zeros_like) for g, own in zip(grads, inputs, strict=True)]
+            blocks = map_blocks(unpermute, self._from_experts(given), self.pos, value.blocks)
+            return [value.holding(value.layout, blocks)]
+
+        return derive(inputs, [x], backward)
+
+    def combine(self, outputs: Sequence[Tensor], weights: Tensor) -> Tensor:
+        """For each token, the weighted sum of its experts' results."""
+        dtype = reduce(np.promote_types, {output.dtype: None for output in outputs})
+        outputs = [output.astype(dtype) for output in outputs]
+        rows = self._from_experts([output.value.on_device(self.on_gpu) for output in outputs])
+        scale = redistribute(weights.value, self.tokens)
+
+        def weigh(results: Array, pos: Array, w: Array) -> Array:
+            total = ops_for(w).combine(results, pos, as_rows(w))
+            return total.reshape(*w.shape[:-1], total.shape[1])
+
+        def weigh_grad(g: Array, results: Array, pos: Array, w: Array) -> tuple[Array, Array]:
+            for_rows, for_weights = ops_for(w).combine_grad(as_rows(g), results, pos, as_rows(w))
+            return for_rows, for_weights.reshape(w.shape)
+
+        def backward(grad: DistArray) -> list[DistArray]:
+            both = map_blocks(
+                weigh_grad, redistribute(grad, layout).blocks, rows, self.pos, scale.blocks
+            )
+            for_rows, for_weights = (
+                Blocks(both.spread, [pair[n] for pair in both.arrays]) for n in (0, 1)
+            )
+            return [scale.holding(self.tokens, for_weights), *self._to_experts(for_rows, grad)]
+
+        layout = Layout(
+            self.mesh, self.tokens.placements, (*weights.shape[:-1], outputs[0].shape[1])
+        )
+        y = DistArray(layout, dtype, map_blocks(weigh, rows, self.pos, scale.blocks), self.on_gpu)
+        return derive([y], [weights, *outputs], backward)[0]
+
+    def _expert_layout(self, expert: int, width: int) -> Layout:
+        """An expert's rows are split over the data dim however the tokens happened to fall."""
+        owner, local = divmod(expert, self.n_local)
+        lengths = tuple(group[owner][local] for group in self._received)
+        rows = Ragged(0, lengths=lengths)
+        placements = [rows if dim == self.data_dim else R for dim in range(self.mesh.ndim)]
+        return Layout(self.sub_meshes[owner], placements, (sum(lengths), width))
+
+    def _to_experts(self, rows: Blocks, like: DistArray) -> list[DistArray]:
+        width, varying = like.shape[-1], rows.spread.varying
+        if self.expert_dim is not None:
+            rows = scatter_rows(rows, self.expert_dim, self.counts_at, width * like.dtype.itemsize)
+            varying &= ~(1 << self.expert_dim)
+        values = []
+        for owner, sub_mesh in enumerate(self.sub_meshes):
+            held, pieces = spread(sub_mesh, varying), []
+            for position in held.positions:
+                block = rows.at(self.mesh.positions[sub_mesh.ranks[position]])
+                lengths = self._received[self.along(self.data_dim, sub_mesh, position)][owner]
+                ends = np.cumsum(lengths).tolist()
+                pieces.append([block[end - n : end] for end, n in zip(ends, lengths, strict=True)])
+            for local in range(self.n_local):
+                layout = self._expert_layout(owner * self.n_local + local, width)
+                values.append(
+                    like.holding(layout, Blocks(held, [piece[local] for piece in pieces]))
+                )
+        return values
+
+    def _from_experts(self, values: Sequence[DistArray]) -> Blocks:
+        width = values[0].shape[1]
+        placed = [
+            redistribute(v, self._expert_layout(e, width)).blocks for e, v in enumerate(values)
+        ]
+        varying = reduce(
+            int.__or__, (blocks.spread.varying for blocks in placed), self.tokens.varying
+        )
+
+        def join(position: int) -> Array:
+            owner = self.along(self.expert_dim, self.mesh, position)
+            inner = self.sub_meshes[owner].positions[self.mesh.ranks[position]]
+            own = placed[owner * self.n_local : (owner + 1) * self.n_local]
+            return np.concatenate([blocks.at(inner) for blocks in own])
+
+        rows = Blocks.build(spread(self.mesh, varying), join)
+        if self.expert_dim is None:
+            return rows
+        return gather_rows(rows, self.expert_dim, self.counts_at, width * values[0].dtype.itemsize)

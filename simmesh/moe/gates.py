@@ -1,0 +1,279 @@
+"""Gates: which experts each token goes to, and with what weights.
+
+There are `num_expert * world_size` experts. `world_size` is a number of logical token groups,
+cut by the split rule, and has nothing to do with the mesh: a one-rank run takes the same value.
+Group `g` stands for the worker that owns experts `g * num_expert` and up.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from kernels_cupy.checks import DROPPED, valid_scores
+from simmesh.layout import Layout, R, Shape
+from simmesh.moe.balance import balance_loss
+from simmesh.moe.capacity import drop_by_position, drop_by_score
+from simmesh.moe.kernels import RANDOM_ROUTING, SCORES_OF, TOP_EXPERTS
+from simmesh.moe.segments import Table, group_sizes
+from simmesh.nn import Layer, Linear
+from simmesh.tensor import random
+from simmesh.tensor.ops.elementwise import sigmoid, where
+from simmesh.tensor.ops.reducing import softmax
+from simmesh.tensor.placing import move
+from simmesh.tensor.tensor import Tensor, as_tensor
+
+
+class NaiveGate(Layer):
+    """The top-k of a linear map. The weights are the raw logits, as in Paddle.
+
+    A gate returns (weights, experts), each [..., topk], with -1 for a dropped slot.
+    """
+
+    # sm.verify sets this, to have both of its runs decide near-ties from the same numbers.
+    referee: Callable[[Tensor], Tensor] | None = None
+
+    def __init__(
+        self,
+        d_model: int,
+        num_expert: int,
+        world_size: int,
+        topk: int = 2,
+        *,
+        bias: bool = True,
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        for name, value in (("num_expert", num_expert), ("world_size", world_size), ("topk", topk)):
+            if not isinstance(value, int | np.integer) or value < 1:
+                raise ValueError(f"{name} is {value!r}, but must be an integer of 1 or more")
+        self.num_expert, self.world_size, self.top_k = int(num_expert), int(world_size), int(topk)
+        self.tot_expert = self.num_expert * self.world_size
+        if topk > self.tot_expert:
+            raise ValueError(f"topk is {topk}, but there are only {self.tot_expert} experts")
+        self.gate = Linear(d_model, self.tot_expert, bias, dtype)
+        self._last = _LastCall()
+
+    def forward(self, x: Any) -> tuple[Tensor, Tensor]:
+        logits = self.logits(x)
+        chosen = self.choose(self.basis(logits))
+        return SCORES_OF(logits, chosen), chosen
+
+    def get_loss(self, clear: bool = True) -> Tensor | None:
+        """The balance loss of the last call, which is then forgotten, as in Paddle."""
+        loss = self._last.loss
+        self._last.loss = None if clear else loss
+        return loss
+
+    @property
+    def chosen(self) -> Tensor | None:
+        """The last call's experts before any slot was dropped."""
+        return self._last.chosen
+
+    def logits(self, x: Any) -> Tensor:
+        """Each token's row of logits, whole on the rank that holds the token."""
+        logits: Tensor = self.gate(x)
+        last, layout = logits.ndim - 1, logits.value.layout
+        whole = [p if p.is_shard() and not p.is_shard(last) else R for p in layout.placements]
+        target = Layout(layout.mesh, whole, layout.shape)
+        return logits if target == layout else move(logits, target)
+
+    def basis(self, scores: Tensor) -> Tensor:
+        """The numbers that a discrete choice is made from."""
+        scores = scores.detach()
+        if (scores != scores).sum().item():
+            valid_scores("the gate's scores", scores.numpy())
+        return self.referee(scores) if self.referee else scores
+
+    def choose(self, basis: Tensor) -> Tensor:
+        self._last.chosen = TOP_EXPERTS(basis, k=self.top_k)
+        return self._last.chosen
+
+    def uniform(self, shape: Shape) -> np.ndarray:
+        """Draws from [0, 1) that depend on the seed and the global index alone."""
+        return random.generator().random(shape)
+
+    def _owners_tokens(self, ids: Tensor) -> Table:
+        """For each expert, how many tokens its owner's group has."""
+        return np.repeat(group_sizes(ids.size // self.top_k, self.world_size), self.num_expert)
+
+
+class _LastCall:
+    """Kept apart from the layer's attributes, where a tensor would count as part of its state."""
+
+    loss: Tensor | None = None
+    chosen: Tensor | None = None
+
+
+class _CappedGate(NaiveGate):
+    """Paddle's capacity: ceil(rate * the owner's tokens) slots an expert, shared by all groups."""
+
+    def _set_capacity(self, capacity: Sequence[float]) -> None:
+        if np.shape(capacity) != (2,) or not all(0 <= rate < math.inf for rate in capacity):
+            raise ValueError(
+                f"capacity is {capacity!r}, but must be two rates of 0 or more: "
+                "one for training and one for evaluation"
+            )
+        self.capacity = tuple(capacity)
+
+    def _prune(self, chosen: Tensor) -> Tensor:
+        rate = self.capacity[0 if self.training else 1]
+        return drop_by_position(chosen, _slots(rate * self._owners_tokens(chosen))[None])
+
+
+class GShardGate(_CappedGate):
+    """Top-2 under a capacity. A second choice is then dropped where 2 * logit < a uniform draw."""
+
+    def __init__(
+        self,
+        d_model: int,
+        num_expert: int,
+        world_size: int,
+        topk: int = 2,
+        capacity: Sequence[float] = (1.2, 2.4),
+        random_routing: bool = True,
+        group: object = None,
+        *,
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        if topk != 2:
+            raise ValueError(f"topk is {topk}, but GShardGate is top-2: use TopKGate for others")
+        super().__init__(d_model, num_expert, world_size, topk, dtype=dtype)
+        self._set_capacity(capacity)
+        self.random_routing = random_routing
+
+    def forward(self, x: Any) -> tuple[Tensor, Tensor]:
+        logits = self.logits(x)
+        basis = self.basis(logits)
+        chosen = self.choose(basis)
+        scale = self.num_expert**2 / self.tot_expert
+        self._last.loss = balance_loss(
+            softmax(logits), chosen, self.world_size, lambda tokens, _: scale / tokens**2
+        )
+        kept = self._prune(chosen)
+        if self.random_routing:
+            draws = as_tensor(self.uniform(logits.shape[:-1]))
+            kept = RANDOM_ROUTING(kept, SCORES_OF(basis, chosen), draws)
+        return SCORES_OF(logits, chosen), kept
+
+
+class SwitchGate(_CappedGate):
+    """Top-1 of a softmax under a capacity. Training adds U[1 - eps, 1 + eps) to the logits."""
+
+    def __init__(
+        self,
+        d_model: int,
+        num_expert: int,
+        world_size: int,
+        topk: int = 1,
+        switch_eps: float = 0.1,
+        capacity: Sequence[float] = (1.2, 2.4),
+        group: object = None,
+        *,
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        if topk != 1:
+            raise ValueError(f"topk is {topk}, but SwitchGate is top-1: use TopKGate for others")
+        super().__init__(d_model, num_expert, world_size, topk, dtype=dtype)
+        self._set_capacity(capacity)
+        self.switch_eps = switch_eps
+
+    def forward(self, x: Any) -> tuple[Tensor, Tensor]:
+        logits = self.logits(x)
+        if self.training:
+            noise = 1 + self.switch_eps * (2 * self.uniform(logits.shape) - 1)
+            logits = logits + noise.astype(logits.dtype)
+        chosen = self.choose(self.basis(logits))
+        kept, probabilities = self._prune(chosen), softmax(logits)
+        self._last.loss = balance_loss(
+            probabilities, kept, self.world_size, lambda _, slots: self.tot_expert / slots**2
+        )
+        return SCORES_OF(probabilities, chosen), kept
+
+
+_OPTIONS: dict[str, tuple[object, ...]] = {
+    "score": ("softmax_topk", "topk_softmax", "sigmoid"),
+    "renormalize": (None, "before_drop", "after_drop"),
+    "capacity_scope": ("group", "shared"),
+    "drop_policy": ("position", "score"),
+    "balance_loss": (None, "group", "global"),
+}
+
+
+class TopKGate(NaiveGate):
+    """The conventions of Mixtral, Megatron-LM and DeepSpeed, as options. See docs/moe.md."""
+
+    def __init__(
+        self,
+        d_model: int,
+        num_expert: int,
+        world_size: int = 1,
+        topk: int = 2,
+        *,
+        score: Literal["softmax_topk", "topk_softmax", "sigmoid"] = "softmax_topk",
+        renormalize: Literal["before_drop", "after_drop"] | None = None,
+        capacity_factor: float | None = None,
+        min_capacity: int = 0,
+        capacity_scope: Literal["group", "shared"] = "group",
+        drop_policy: Literal["position", "score"] = "position",
+        balance_loss: Literal["group", "global"] | None = "group",
+        bias: bool = False,
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        super().__init__(d_model, num_expert, world_size, topk, bias=bias, dtype=dtype)
+        self.score, self.renormalize, self.balance_loss = score, renormalize, balance_loss
+        self.capacity_factor, self.min_capacity = capacity_factor, min_capacity
+        self.capacity_scope, self.drop_policy = capacity_scope, drop_policy
+        for name, allowed in _OPTIONS.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name} is {getattr(self, name)!r}, but must be one of {allowed}")
+        for name, value in (("capacity_factor", capacity_factor), ("min_capacity", min_capacity)):
+            if not 0 <= (value or 0) < math.inf:
+                raise ValueError(f"{name} is {value}, but must be 0 or more")
+
+    def forward(self, x: Any) -> tuple[Tensor, Tensor]:
+        logits = self.logits(x)
+        chosen = self.choose(self.basis(logits))  # softmax and sigmoid keep the order
+        if self.score == "topk_softmax":
+            weights = softmax(SCORES_OF(logits, chosen))
+            scores = softmax(logits) if self.balance_loss else logits
+        else:
+            scores = sigmoid(logits) if self.score == "sigmoid" else softmax(logits)
+            weights = SCORES_OF(scores, chosen)
+        if self.renormalize == "before_drop":
+            weights = _normalized(weights)
+        kept = chosen if self.capacity_factor is None else self._prune(chosen, weights)
+        if self.renormalize == "after_drop":
+            weights = _normalized(where(kept == DROPPED, 0, weights))
+        if self.balance_loss:
+            self._last.loss = balance_loss(
+                _normalized(scores) if self.score == "sigmoid" else scores,
+                chosen,
+                self.world_size if self.balance_loss == "group" else 1,
+                lambda tokens, slots: self.tot_expert / (tokens * slots),
+            )
+        return weights, kept
+
+    def _prune(self, chosen: Tensor, weights: Tensor) -> Tensor:
+        if self.capacity_scope == "shared":
+            tokens = self.world_size * self._owners_tokens(chosen)[None]
+        else:
+            sizes = group_sizes(chosen.size // self.top_k, self.world_size)
+            tokens = np.repeat(sizes[:, None], self.tot_expert, 1)
+        even_share = tokens * self.top_k / self.tot_expert
+        capacity = np.maximum(_slots(even_share * self.capacity_factor), self.min_capacity)
+        if self.drop_policy == "score":
+            return drop_by_score(chosen, self.basis(weights), capacity)
+        return drop_by_position(chosen, capacity)
+
+
+def _slots(amount: np.ndarray) -> Table:
+    return np.ceil(np.minimum(amount, 2.0**62)).astype(np.int64)
+
+
+def _normalized(scores: Tensor) -> Tensor:
+    total = scores.sum(-1, keepdims=True)
+    return scores / where(total == 0, 1, total)

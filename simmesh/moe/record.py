@@ -1,0 +1,69 @@
+"""What an MoELayer routed where, as plain arrays that every process has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernels_cupy.checks import DROPPED
+from simmesh.moe.exchange import Exchange
+from simmesh.tensor.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Routing:
+    """One call's routing. Tokens are numbered in C order over all axes but the last."""
+
+    experts: NDArray[np.int64]  # [token, topk]; -1 where the slot was dropped
+    chosen: NDArray[np.int64]  # the same before dropping, where the gate tells
+    weights: np.ndarray  # [token, topk]
+    counts: dict[int, NDArray[np.int64]]  # for each rank, the slots that it sent to each expert
+    expert_ranks: tuple[tuple[int, ...], ...]  # for each expert, the ranks that hold it
+
+    @classmethod
+    def of(
+        cls, exchange: Exchange, experts: NDArray[np.int64], weights: Tensor, chosen: Tensor | None
+    ) -> Routing:
+        mesh, shape = exchange.mesh, (-1, exchange.topk)
+        counts = {
+            rank: exchange.counts_at(at)[exchange.along(exchange.expert_dim, mesh, at)].ravel()
+            for at, rank in enumerate(mesh.ranks)
+        }
+        owners = tuple(sub.ranks for sub in exchange.sub_meshes for _ in range(exchange.n_local))
+        before = chosen.numpy() if chosen is not None and (experts == DROPPED).any() else experts
+        return cls(
+            experts.reshape(shape),
+            before.reshape(shape),
+            weights.numpy().reshape(shape),
+            counts,
+            owners,
+        )
+
+    @property
+    def dropped(self) -> NDArray[np.bool_]:
+        """[token, topk]: which slots reached no expert."""
+        return np.equal(self.experts, DROPPED)
+
+    @property
+    def tokens_by_expert(self) -> NDArray[np.int64]:
+        return self._histogram(self.experts)
+
+    @property
+    def drops_by_expert(self) -> NDArray[np.int64]:
+        return self._histogram(self.chosen[self.dropped])
+
+    def _histogram(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.bincount(ids[ids != DROPPED], minlength=len(self.expert_ranks))
+
+    def _repr_html_(self) -> str:
+        from simmesh.show.notebook import routing_html
+
+        return routing_html(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"Routing({len(self.experts)} tokens, top-{self.experts.shape[1]}, "
+            f"tokens by expert {self.tokens_by_expert}, drops by expert {self.drops_by_expert})"
+        )
