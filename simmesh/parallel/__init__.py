@@ -1,0 +1,1 @@
+"""Parallel plans, sharded optimizers, pipeline stages and data sharding."""

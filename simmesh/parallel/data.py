@@ -1,0 +1,170 @@
+"""Batches: sharding them over a mesh, and cutting them into micro-batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from simmesh.comm.device import to_gpu
+from simmesh.layout import Layout, ProcessMesh, Shard, as_mesh
+from simmesh.layout.runs import chunk
+from simmesh.tensor.autograd import add_gradients
+from simmesh.tensor.distarray import DistArray
+from simmesh.tensor.nested import map_leaves, named_leaves
+from simmesh.tensor.placing import shard_tensor
+from simmesh.tensor.tensor import Tensor
+
+Dims = str | int | Sequence[str | int] | None
+Loss = Callable[[Any, Any], Tensor]
+
+
+def shard_batch(batch: Any, mesh: ProcessMesh, dims: Dims) -> Any:
+    """Split axis 0 of every array over `dims`, the first of them outermost. No row is lost."""
+    listed = [] if dims is None else [dims] if isinstance(dims, str | int) else dims
+    indices = [mesh.dim(dim) for dim in listed]
+
+    def shard(leaf: Any) -> Any:
+        if not hasattr(leaf, "shape"):
+            return leaf
+        layout = Layout.replicated(mesh, leaf.shape)
+        for dim in indices if leaf.ndim else []:
+            layout = layout.placing(dim, Shard(0))
+        return shard_tensor(leaf, mesh, layout.placements)
+
+    return map_leaves(shard, batch)
+
+
+def shard_dataloader(
+    dataloader: Iterable[Any],
+    meshes: ProcessMesh | str | Sequence[ProcessMesh],
+    input_keys: Sequence[str] | None = None,
+    shard_dims: Dims | Sequence[Dims] = None,
+) -> Iterable[Any]:
+    """The same batches, with axis 0 split over `shard_dims`. Every process reads all of them.
+
+    With one mesh, `shard_dims` is a dim or several. With a list, each field of a batch (in the
+    order of `input_keys`, for a dict) has its own mesh and dims; of just two, the last field
+    takes the second, as labels do in a pipeline.
+    """
+    listed = [as_mesh(m) for m in (meshes if isinstance(meshes, list | tuple) else [meshes])]
+    one_each = len(listed) > 1 and isinstance(shard_dims, list | tuple)
+    dims: Any = shard_dims if one_each else [shard_dims] * len(listed)
+    if len(dims) != len(listed) or not listed:
+        raise ValueError(f"shard_dims has {len(dims)} entries for {len(listed)} meshes")
+    for mesh, own in zip(listed, dims, strict=True):
+        shard_batch((), mesh, own)  # refuses a dim that the mesh lacks now, not at the first batch
+    return _ShardedLoader(dataloader, list(zip(listed, dims, strict=True)), input_keys)
+
+
+@dataclass
+class _ShardedLoader:
+    batches: Any
+    targets: list[tuple[ProcessMesh, Dims]]
+    input_keys: Sequence[str] | None
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._shard, self.batches)
+
+    def __call__(self) -> Iterator[Any]:
+        return iter(self)
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def _shard(self, batch: Any) -> Any:
+        if len(self.targets) == 1 or not isinstance(batch, Mapping | tuple | list):
+            return shard_batch(batch, *self.targets[0])
+        named = isinstance(batch, Mapping)
+        keys = list(self.input_keys or batch) if named else list(range(len(batch)))
+        targets = self.targets
+        if len(targets) == 2:
+            targets = targets[:1] * (len(keys) - 1) + targets[1:]
+        if len(targets) != len(keys) or (named and not set(keys) <= set(batch)):
+            raise ValueError(
+                f"a batch has {len(batch)} fields, for {len(targets)} meshes and {keys}"
+            )
+        fields = {
+            key: shard_batch(batch[key], *target) for key, target in zip(keys, targets, strict=True)
+        }
+        return {**batch, **fields} if named else type(batch)(fields.values())
+
+
+def accumulate_gradients(
+    model: Any,
+    batch: Any,
+    loss: Loss,
+    micro_batches: int,
+    weight: Callable[[Any], float] | None = None,
+) -> float:
+    """Run forward and backward on each micro-batch, and return the loss of the whole batch.
+
+    `loss(model, micro_batch)` is a mean, and `weight(micro_batch)` is how many terms it averages:
+    its rows by default, or its valid tokens. Gradients are reduced once, after the last one.
+    """
+    total, gradients = pending_gradients(model, batch, loss, micro_batches, weight)
+    for leaf, grad in gradients.items():
+        leaf.accumulate_grad(grad)
+    return float(total)
+
+
+def pending_gradients(
+    model: Any, batch: Any, loss: Loss, micro_batches: int, weight: Callable[[Any], float] | None
+) -> tuple[Tensor, dict[Tensor, DistArray]]:
+    """The loss, and each leaf's gradient in the order in which the backward pass reached it."""
+    if not isinstance(micro_batches, int) or micro_batches < 1:
+        raise ValueError(f"micro_batches is {micro_batches!r}, but must be 1 or more")
+    if micro_batches == 1:
+        whole = _scalar(loss(model, batch))
+        return whole.detach(), whole.leaf_gradients()
+    parts = _cut(batch, micro_batches)
+    weights = [float((weight or _rows)(part)) for part in parts]
+    if min(weights) < 0 or not 0 < sum(weights) < np.inf:
+        raise ValueError(f"the micro-batches weigh {weights}: none may be negative, nor all 0")
+    terms: list[Tensor] = []
+    gradients: dict[Tensor, DistArray] = {}
+    for part, share in zip(parts, weights, strict=True):
+        term = _scalar(loss(model, part)) * (share / sum(weights))
+        if share:  # a mean over nothing may be NaN
+            terms.append(term.detach())
+            for leaf, grad in term.leaf_gradients().items():
+                gradients[leaf] = (
+                    add_gradients(gradients[leaf], grad) if leaf in gradients else grad
+                )
+    return sum(terms[1:], terms[0]), gradients
+
+
+def _scalar(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.size != 1:
+        raise ValueError(f"the loss must be a Tensor of one element, not {loss!r}")
+    return loss.reshape(()) if loss.ndim else loss
+
+
+def _has_rows(leaf: Any) -> bool:
+    return bool(getattr(leaf, "ndim", 0))
+
+
+def _rows(batch: Any) -> int:
+    lengths = {len(leaf) for _, leaf in named_leaves(batch) if _has_rows(leaf)}
+    if len(lengths) != 1 or 0 in lengths:
+        raise ValueError(f"a batch's arrays need one length along axis 0, not {sorted(lengths)}")
+    return lengths.pop()
+
+
+def _cut(batch: Any, parts: int) -> list[Any]:
+    """Micro-batches by the split rule, each laid out as the batch is, as a loader would give."""
+    rows = [chunk(range(_rows(batch)), parts, index) for index in range(parts)]
+    wholes = {id(t): t.numpy() for _, t in named_leaves(batch) if isinstance(t, Tensor)}
+
+    def piece(leaf: Any, picked: range) -> Any:
+        if not _has_rows(leaf):
+            return leaf
+        if not isinstance(leaf, Tensor) or leaf.requires_grad:
+            return leaf[picked.start : picked.stop]
+        array = wholes[id(leaf)][picked.start : picked.stop]
+        layout = Layout(leaf.value.mesh, leaf.placements, array.shape)
+        return Tensor(DistArray.distribute(to_gpu(array) if leaf.value.on_gpu else array, layout))
+
+    return [map_leaves(lambda leaf, r=r: piece(leaf, r), batch) for r in rows if r]  # type: ignore[misc]

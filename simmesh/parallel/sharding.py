@@ -1,0 +1,83 @@
+"""Sharded optimizers (ZeRO): each rank keeps its share of the state, gradients and parameters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+from simmesh.layout import Layout, LayoutError, ProcessMesh, R, Shard, as_mesh
+from simmesh.optim.optimizers import Optimizer
+from simmesh.parallel.plan import layout_on
+from simmesh.tensor.redistribute import redistribute
+from simmesh.tensor.tensor import Tensor
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+
+@dataclass(frozen=True)
+class _ShardingStage:
+    """`mesh` is where parameters that have none yet will live."""
+
+    sharding_mesh_dim: str | int
+    mesh: ProcessMesh | str | None = None
+    level: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        if self.mesh is not None:
+            as_mesh(self.mesh).dim(self.sharding_mesh_dim)
+
+    def layouts(self, parameter: Tensor) -> tuple[Layout, Layout]:
+        """The parameter as ops use it, and a rank's share of it."""
+        mesh = parameter.process_mesh if self.mesh is None else as_mesh(self.mesh)
+        if mesh is None:
+            raise LayoutError(f"{parameter} is on no mesh: give {type(self).__name__} the mesh")
+        whole = parameter.layout_in_use or layout_on(parameter, mesh)
+        dim = whole.mesh.dim(mesh.dim_names[mesh.dim(self.sharding_mesh_dim)])
+        if whole.placements[dim] != R or not whole.shape:
+            return whole, whole.reduced()
+        free = [axis for axis, splits in enumerate(whole.all_splits()) if not splits]
+        return whole, whole.reduced().placing(dim, Shard(free[0] if free else 0))
+
+    def shard(self, parameters: list[Tensor]) -> None:
+        for parameter, (whole, share) in zip(
+            parameters, list(map(self.layouts, parameters)), strict=True
+        ):
+            parameter.state_layout = share
+            parameter.grad_layout = share if self.level >= 2 else None
+            parameter.layout_in_use = whole if self.level == 3 else None
+            parameter.value = redistribute(parameter.value, share if self.level == 3 else whole)
+
+
+class ShardingStage1(_ShardingStage):
+    """Shard the optimizer's state. Updated shares are all-gathered after each step."""
+
+    level = 1
+
+
+class ShardingStage2(_ShardingStage):
+    """Also shard the gradients, by a reduce-scatter in place of the all-reduce."""
+
+    level = 2
+
+
+class ShardingStage3(_ShardingStage):
+    """Also shard the parameters, which are all-gathered each time that an op uses them."""
+
+    level = 3
+
+
+STAGES = {stage.level: stage for stage in (ShardingStage1, ShardingStage2, ShardingStage3)}
+
+
+def shard_optimizer(
+    optimizer: AnyOptimizer, shard_fn: _ShardingStage | None = None
+) -> AnyOptimizer:
+    """Shard an optimizer in place, along axis 0 of each parameter unless that is already split.
+
+    Without a stage, the state simply lies as its parameter does.
+    """
+    if shard_fn is not None:
+        if not isinstance(shard_fn, _ShardingStage):
+            raise ValueError(f"shard_fn must be a ShardingStage1, 2 or 3, not {shard_fn!r}")
+        shard_fn.shard(optimizer.parameters)
+    return optimizer
