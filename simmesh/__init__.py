@@ -1,0 +1,189 @@
+"""simmesh: a reference simulator and verifier for sharded training."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from simmesh.comm.processes import ProcessError, process_count, process_index
+from simmesh.comm.tracing import trace
+from simmesh.layout import LayoutError, Partial, Placement, ProcessMesh, Replicate, Shard
+from simmesh.tensor import Tensor
+from simmesh.tensor.autograd import no_grad
+from simmesh.tensor.ops.elementwise import (
+    exp,
+    log,
+    maximum,
+    minimum,
+    relu,
+    sigmoid,
+    silu,
+    sqrt,
+    tanh,
+    where,
+)
+from simmesh.tensor.ops.indexing import nonzero
+from simmesh.tensor.ops.products import matmul
+from simmesh.tensor.ops.reducing import softmax, topk
+from simmesh.tensor.ops.shaping import concatenate, expand_dims, split, squeeze, stack
+from simmesh.tensor.per_rank import local_map
+from simmesh.tensor.placing import (
+    dtensor_from_local,
+    reshard,
+    shard_tensor,
+    to_tensor,
+    unshard_dtensor,
+)
+from simmesh.tensor.random import dropout, seed
+from simmesh.tensor.submesh import moe_global_mesh_tensor, moe_sub_mesh_tensors
+
+if TYPE_CHECKING:
+    from simmesh import models, moe, nn, optim, testing
+    from simmesh.oracle.compare import assert_matches
+    from simmesh.oracle.pretrained import load_pretrained
+    from simmesh.oracle.recorder import Recorder
+    from simmesh.oracle.report import check
+    from simmesh.oracle.training.lockstep import verify
+    from simmesh.oracle.training.scenario import Scenario
+    from simmesh.parallel.api import (
+        parallelize,
+        parallelize_model,
+        parallelize_optimizer,
+        shard_layer,
+    )
+    from simmesh.parallel.data import accumulate_gradients, shard_dataloader
+    from simmesh.parallel.expert_parallel import ExpertParallel
+    from simmesh.parallel.pipeline import SplitPoint
+    from simmesh.parallel.sequence_parallel import (
+        SequenceParallelBegin,
+        SequenceParallelDisable,
+        SequenceParallelEnable,
+        SequenceParallelEnd,
+    )
+    from simmesh.parallel.sharding import (
+        ShardingStage1,
+        ShardingStage2,
+        ShardingStage3,
+        shard_optimizer,
+    )
+    from simmesh.parallel.tensor_parallel import (
+        ColWiseParallel,
+        PrepareLayerInput,
+        PrepareLayerOutput,
+        RowWiseParallel,
+    )
+
+__version__ = "0.1.0"
+
+# Paddle's earlier names.
+local_tensor_list_from_dtensor = moe_sub_mesh_tensors
+dtensor_from_local_list = moe_global_mesh_tensor
+
+# All that goes beyond tensors is imported on first use, to keep the start short.
+_SUBPACKAGES = ("models", "moe", "nn", "optim", "testing")
+_LAZY = {
+    "oracle.compare": "assert_matches",
+    "oracle.pretrained": "load_pretrained",
+    "oracle.recorder": "Recorder",
+    "oracle.report": "check",
+    "oracle.training.lockstep": "verify",
+    "oracle.training.scenario": "Scenario",
+    "parallel.api": "parallelize parallelize_model parallelize_optimizer shard_layer",
+    "parallel.data": "accumulate_gradients shard_dataloader",
+    "parallel.expert_parallel": "ExpertParallel",
+    "parallel.pipeline": "SplitPoint",
+    "parallel.sequence_parallel": (
+        "SequenceParallelBegin SequenceParallelDisable SequenceParallelEnable SequenceParallelEnd"
+    ),
+    "parallel.sharding": "ShardingStage1 ShardingStage2 ShardingStage3 shard_optimizer",
+    "parallel.tensor_parallel": "ColWiseParallel PrepareLayerInput PrepareLayerOutput RowWiseParallel",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"simmesh.{name}")
+    for module, names in _LAZY.items():
+        if name in names.split():
+            found = globals()[name] = getattr(importlib.import_module(f"simmesh.{module}"), name)
+            return found
+    raise AttributeError(f"module 'simmesh' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+__all__ = [
+    "ColWiseParallel",
+    "ExpertParallel",
+    "LayoutError",
+    "Partial",
+    "Placement",
+    "PrepareLayerInput",
+    "PrepareLayerOutput",
+    "ProcessError",
+    "ProcessMesh",
+    "Recorder",
+    "Replicate",
+    "RowWiseParallel",
+    "Scenario",
+    "SequenceParallelBegin",
+    "SequenceParallelDisable",
+    "SequenceParallelEnable",
+    "SequenceParallelEnd",
+    "Shard",
+    "ShardingStage1",
+    "ShardingStage2",
+    "ShardingStage3",
+    "SplitPoint",
+    "Tensor",
+    "accumulate_gradients",
+    "assert_matches",
+    "check",
+    "concatenate",
+    "dropout",
+    "dtensor_from_local",
+    "dtensor_from_local_list",
+    "exp",
+    "expand_dims",
+    "load_pretrained",
+    "local_map",
+    "local_tensor_list_from_dtensor",
+    "log",
+    "matmul",
+    "maximum",
+    "minimum",
+    "models",
+    "moe",
+    "moe_global_mesh_tensor",
+    "moe_sub_mesh_tensors",
+    "nn",
+    "no_grad",
+    "nonzero",
+    "optim",
+    "parallelize",
+    "parallelize_model",
+    "parallelize_optimizer",
+    "process_count",
+    "process_index",
+    "relu",
+    "reshard",
+    "seed",
+    "shard_dataloader",
+    "shard_layer",
+    "shard_optimizer",
+    "shard_tensor",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "split",
+    "sqrt",
+    "squeeze",
+    "stack",
+    "tanh",
+    "to_tensor",
+    "topk",
+    "trace",
+    "unshard_dtensor",
+    "verify",
+    "where",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from simmesh.cli.main import main
+
+sys.exit(main())

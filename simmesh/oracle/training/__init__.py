@@ -1,0 +1,1 @@
+"""sm.verify: train in parallel and on one rank, side by side, and compare every step."""

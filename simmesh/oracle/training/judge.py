@@ -1,0 +1,128 @@
+"""Pairing the two runs' tensors, and putting each pair to the comparison engine."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from simmesh.comm.reductions import is_float
+from simmesh.layout import NO_MESH, Layout, ProcessMesh
+from simmesh.oracle.compare import Context, Finding, compare
+from simmesh.oracle.precision import lowest, precision_of
+from simmesh.oracle.training.run import Step
+from simmesh.tensor import Tensor
+from simmesh.tensor.ops.shaping import concatenate
+from simmesh.tensor.redistribute import redistribute
+
+
+class Pair(NamedTuple):
+    name: str
+    layer: str
+    parallel: Tensor | None
+    reference: Tensor
+
+
+def whole(tensor: Tensor) -> np.ndarray:
+    """The global array, without a copy where one rank holds it all."""
+    if tensor.value.mesh.size > 1:
+        return tensor.numpy()
+    return next(iter(tensor.locals().values()))
+
+
+def on_mesh(tensor: Tensor, mesh: ProcessMesh) -> Tensor:
+    """A tensor without a mesh, as the replicas that it stands for."""
+    if tensor.value.mesh is not NO_MESH:
+        return tensor
+    return Tensor(redistribute(tensor.value, Layout.replicated(mesh, tensor.shape)))
+
+
+class Judge:
+    """Compares one group of pairs in order. Their rounding and their sizes set the tolerances."""
+
+    def __init__(
+        self, pairs: Sequence[Pair], mesh: ProcessMesh, may_transpose: bool = False
+    ) -> None:
+        self.pairs, self._mesh, self._may_transpose = pairs, mesh, may_transpose
+        self._references = {pair.name: whole(pair.reference) for pair in pairs}
+        dtypes = {
+            t.dtype for pair in pairs for t in pair[2:] if t is not None and is_float(t.dtype)
+        }
+        self._context = Context(lowest(map(precision_of, dtypes)).name, references=self._references)
+
+    def findings(self) -> list[Finding]:
+        return [self.finding(p.name, self._references[p.name], p.parallel) for p in self.pairs]
+
+    def finding(self, name: str, reference: np.ndarray, parallel: Tensor | None) -> Finding:
+        if parallel is None:
+            return compare(name, reference, {}, self._mesh)
+        parallel = on_mesh(parallel, self._mesh)
+        if parallel.ndim != reference.ndim:
+            message = f"It has shape {parallel.shape}, and the reference {reference.shape}."
+            return Finding(
+                name, False, cause="shape", message=message, ranks=parallel.value.mesh.ranks
+            )
+        pieces, mesh, placements = parallel.locals(), parallel.value.mesh, parallel.placements
+        found = compare(name, reference, pieces, mesh, placements, self._context)
+        if not found.ok and self._may_transpose and reference.ndim >= 3:
+            turned = compare(
+                name, reference.swapaxes(0, 1), pieces, mesh, placements, self._context
+            )
+            return turned if turned.ok else found
+        return found
+
+    def culprit(self, parallel: Step, reference: Step, wrong_owners: set[str]) -> str | None:
+        """The first layer that was handed the right gradient, and made a wrong one of it."""
+        if [c.layer for c in parallel.calls] != [c.layer for c in reference.calls]:
+            return None
+        for ours, theirs in reversed(list(zip(parallel.calls, reference.calls, strict=True))):
+            if self._gradients_agree(ours.outputs, theirs.outputs) and (
+                ours.layer in wrong_owners or not self._gradients_agree(ours.inputs, theirs.inputs)
+            ):
+                return ours.layer
+        return None
+
+    def _gradients_agree(self, ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> bool:
+        return all(
+            self.finding("grad.activation", whole(other.grad), mine.grad).ok
+            for mine, other in zip(ours, theirs, strict=False)
+            if mine.retains_grad and mine.grad is not None and other.grad is not None
+        )
+
+
+def output_pairs(parallel: Step, reference: Step, joined: bool) -> tuple[list[Pair], list[str]]:
+    """The outputs that both runs have, in the parallel run's order, and the names of the others.
+
+    With `joined`, the runs cut the batch differently, so a layer's calls are put end to end.
+    """
+    ours, theirs = _by_name(parallel), _by_name(reference)
+    pairs, left_out = [], [name for name in theirs if name not in ours]
+    seen: Counter[str] = Counter()
+    for layer, name, tensor in parallel.outputs:
+        call, mine, others = seen[name], ours[name], theirs.get(name, [])
+        seen[name] += 1
+        if len(mine) == len(others):
+            pairs.append(Pair(f"{name}#{call}" if call else name, layer, tensor, others[call]))
+        elif call == 0 and joined and _lengths_agree(mine, others):
+            pairs.append(Pair(name, layer, _end_to_end(mine), _end_to_end(others)))
+        elif call == 0:
+            left_out.append(name)
+    return pairs, left_out
+
+
+def _by_name(step: Step) -> dict[str, list[Tensor]]:
+    found: dict[str, list[Tensor]] = {}
+    for _, name, tensor in step.outputs:
+        found.setdefault(name, []).append(tensor)
+    return found
+
+
+def _lengths_agree(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    alike = len({(t.ndim, t.shape[1:]) for t in ours + theirs}) == 1 and ours[0].ndim > 0
+    return alike and sum(map(len, ours)) == sum(map(len, theirs))
+
+
+def _end_to_end(tensors: list[Tensor]) -> Tensor:
+    return concatenate([tensor.detach() for tensor in tensors]) if len(tensors) > 1 else tensors[0]

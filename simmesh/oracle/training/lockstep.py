@@ -1,0 +1,241 @@
+"""The two runs, step by step.
+
+Each step starts from the parallel run's weights, and the reference's optimizer is fed the
+parallel run's gradients. Otherwise AdamW would turn a gradient that is pure rounding noise into
+weights that differ by the whole learning rate.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from simmesh.comm.device import require_gpu
+from simmesh.comm.failures import together
+from simmesh.comm.tracing import trace
+from simmesh.layout import ProcessMesh, as_mesh
+from simmesh.oracle.finding import Finding
+from simmesh.oracle.training.judge import Judge, Pair, output_pairs, whole
+from simmesh.oracle.training.referee import TieReferee
+from simmesh.oracle.training.report import ExpertLoad, Mismatch, Report, bytes_by_rank
+from simmesh.oracle.training.run import Run, Step
+from simmesh.oracle.training.scenario import Build
+from simmesh.tensor import Tensor
+from simmesh.tensor.distarray import DistArray
+from simmesh.tensor.placing import to_tensor
+
+
+def verify(
+    build: Build,
+    mesh: ProcessMesh | str,
+    steps: int | None = None,
+    reference: Build | None = None,
+    *,
+    name: str = "scenario",
+    seed: int = 0,
+    dtype: str | None = None,
+    device: str = "cpu",
+    dump: str | os.PathLike[str] | None = None,
+    on_step: Callable[[], None] | None = None,
+) -> Report:
+    """Train `build(mesh)` beside the same scenario on one rank, and compare every step's layer
+    outputs, loss, gradients before clipping, and weights.
+
+    Without `steps`, there is one for each batch; with more, the batches repeat. `reference` builds
+    the one-rank run in place of `build`. `dtype` casts the parameters and batches. On the device
+    "cuda" the reference stays on the host. `dump` is a folder for step 0, as `simmesh check` reads.
+    """
+    mesh = as_mesh(mesh)
+    if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):
+        raise ValueError(f"steps is {steps!r}, but must be 1 or more")
+    if device not in ("cpu", "cuda"):
+        raise ValueError(f'the device is {device!r}, but must be "cpu" or "cuda"')
+    with together("sm.verify"):
+        if device == "cuda":
+            require_gpu()
+        parallel = Run(lambda: build(mesh), seed, dtype, device)
+        single = Run(lambda: (reference or build)(mesh.single()), seed, dtype, "cpu")
+        both = _Lockstep(parallel, single, Report(name, mesh), dump)
+        both.compare_first_weights()
+        batches = zip(parallel.batches(bool(steps)), single.batches(bool(steps)), strict=False)
+        for ours, theirs in islice(batches, steps) if both.report.ok else ():
+            both.step(ours, theirs)
+            if on_step:
+                on_step()
+            if not both.report.ok:
+                break
+        if both.report.ok and not both.report.losses:
+            raise ValueError("the scenario has no batches, so there is nothing to verify")
+    return both.report
+
+
+class _Lockstep:
+    def __init__(
+        self, parallel: Run, single: Run, report: Report, dump: str | os.PathLike[str] | None
+    ) -> None:
+        self.parallel, self.single, self.report, self.dump = parallel, single, report, dump
+        self.index = 0
+        self.twins = _twins(parallel.parameters, single.parameters)
+        # Sequence-parallel plans swap two axes, and a reference written without them does not.
+        self.may_transpose = _transposes(parallel) and not _transposes(single)
+
+    def compare_first_weights(self) -> None:
+        self._judge(Judge(self._weights("initial"), self.report.mesh))
+        self._adopt_weights()
+
+    def step(self, ours: Any, theirs: Any) -> None:
+        report = self.report
+        self.index, report.findings = len(report.losses), []
+        with trace() as passes:
+            parallel = self.parallel.forward_backward(ours)
+        referee = TieReferee(parallel)
+        single = self.single.forward_backward(theirs, referee)
+        report.losses.append(float(parallel.loss))
+        report.reference_losses.append(float(single.loss))
+        if not math.isfinite(report.reference_losses[-1]):
+            raise ValueError(
+                f"the one-rank loss is {report.reference_losses[-1]} at step {self.index}, which "
+                "proves nothing: lower the learning rate, or use a wider dtype"
+            )
+        self._compare_passes(parallel, single)
+        self._count_routing(parallel, referee.flips)
+        del parallel, single
+        with trace() as update:
+            self.parallel.update()
+        if self.index == 0:
+            report.trace.collectives = passes.collectives + update.collectives
+            self._measure_memory()
+        if report.ok:
+            self._compare_updates()
+        report.worst.append(max(report.findings, key=_closeness))
+        self.parallel.clear_grad()
+        self.single.clear_grad()
+
+    def _compare_passes(self, parallel: Step, single: Step) -> None:
+        joined = self.parallel.scenario.micro_batches != self.single.scenario.micro_batches
+        outputs, self.report.not_compared = output_pairs(parallel, single, joined)
+        loss = Pair("loss", "", parallel.loss, single.loss)
+        order = {leaf: n for n, leaf in enumerate(parallel.backward_order)}
+        gradients = [
+            Pair(f"grad.{name}", _owner(name), ours.grad, _gradient_or_zero(theirs))
+            for name, ours, theirs in sorted(
+                self.twins, key=lambda twin: order.get(twin[1], math.inf)
+            )
+            if ours.grad is not None or theirs.grad is not None
+        ]
+        outputs = [p._replace(name=f"{p.name}.output") if p.name == "loss" else p for p in outputs]
+        judge = Judge([*outputs, loss, *gradients], self.report.mesh, self.may_transpose)
+        wrong = self._judge(judge)
+        if wrong and wrong[0].name.startswith("grad.") and self.report.first:
+            culprit = judge.culprit(parallel, single, {pair.layer for pair in wrong})
+            self.report.first = Mismatch(
+                self.index, culprit or wrong[0].layer, self.report.first.finding
+            )
+        if self.dump is not None and self.index == 0:
+            from simmesh.oracle.training.dumping import dump_step
+
+            dump_step(self.dump, judge.pairs, self.report.mesh, self.parallel.scenario.export)
+
+    def _compare_updates(self) -> None:
+        for _, ours, theirs in self.twins:
+            if ours.grad is not None:
+                theirs.grad = Tensor(_laid_out_like(theirs, ours.grad))
+        self.single.update()
+        ours_norm, their_norm = (
+            getattr(run.scenario.optimizer.grad_clip, "norm", None)
+            for run in (self.parallel, self.single)
+        )
+        # AdamW all but ignores the scale of its gradients, so a wrong norm must be seen directly.
+        norms = (
+            []
+            if ours_norm is None or their_norm is None
+            else [Pair("clip_norm", "", ours_norm, their_norm)]
+        )
+        self._judge(Judge([*norms, *self._weights("weight")], self.report.mesh))
+        self._adopt_weights()
+
+    def _weights(self, prefix: str) -> list[Pair]:
+        return [Pair(f"{prefix}.{name}", _owner(name), *tensors) for name, *tensors in self.twins]
+
+    def _adopt_weights(self) -> None:
+        for _, ours, theirs in self.twins if self.report.ok else []:
+            theirs.value = _laid_out_like(theirs, ours)
+
+    def _judge(self, judge: Judge) -> list[Pair]:
+        """Add the findings to the report, and return the pairs that differ."""
+        findings = judge.findings()
+        self.report.findings += findings
+        wrong = [
+            (pair, found) for pair, found in zip(judge.pairs, findings, strict=True) if not found.ok
+        ]
+        if wrong and self.report.ok:
+            self.report.first = Mismatch(self.index, wrong[0][0].layer, wrong[0][1])
+        return [pair for pair, _ in wrong]
+
+    def _count_routing(self, step: Step, flips: int) -> None:
+        self.report.tie_flips += flips if self.report.ok else 0
+        for layer, calls in step.routing.items():
+            loads = [(routing.tokens_by_expert, routing.drops_by_expert) for routing in calls]
+            if before := self.report.routing.get(layer):
+                loads.append((np.array(before.tokens), np.array(before.drops)))
+            self.report.routing[layer] = ExpertLoad(*np.sum(loads, axis=0).tolist())
+
+    def _measure_memory(self) -> None:
+        parameters, state = (
+            self.parallel.parameters.values(),
+            self.parallel.scenario.optimizer.state,
+        )
+        kinds = {
+            "parameters": list(parameters),
+            "gradients": [p.grad for p in parameters if p.grad is not None],
+            "optimizer": [tensor for held in state.values() for tensor in held.values()],
+        }
+        self.report.memory = {
+            k: bytes_by_rank(tensors, self.report.mesh) for k, tensors in kinds.items()
+        }
+
+
+def _twins(
+    ours: dict[str, Tensor], theirs: dict[str, Tensor]
+) -> Sequence[tuple[str, Tensor, Tensor]]:
+    """Each parameter with the reference's: by name, or else by order."""
+    others = set(theirs.values())
+    if shared := [name for name, parameter in ours.items() if parameter in others]:
+        raise ValueError(f"both runs have the very same {shared[0]}: make the model inside build()")
+    if ours.keys() == theirs.keys():
+        return [(name, ours[name], theirs[name]) for name in ours]
+    if [p.shape for p in ours.values()] == [p.shape for p in theirs.values()]:
+        return list(zip(ours, ours.values(), theirs.values(), strict=True))
+    raise ValueError(
+        f"the runs have different parameters: only the parallel one has "
+        f"{sorted(ours.keys() - theirs.keys())}, only the one-rank one "
+        f"{sorted(theirs.keys() - ours.keys())}. The model's size must not depend on the mesh"
+    )
+
+
+def _laid_out_like(model: Tensor, source: Tensor) -> DistArray:
+    value = DistArray.distribute(whole(source), model.value.layout)
+    return value.astype(model.dtype).on_device(model.value.on_gpu)
+
+
+def _gradient_or_zero(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        return to_tensor(np.zeros(parameter.shape, parameter.dtype))
+    return parameter.grad
+
+
+def _owner(parameter: str) -> str:
+    return parameter.rpartition(".")[0]
+
+
+def _transposes(run: Run) -> bool:
+    return any(getattr(p, "need_transpose", False) for _, layer in run.layers for p in layer.plans)
+
+
+def _closeness(finding: Finding) -> tuple[bool, float]:
+    return not finding.ok, finding.error / finding.tolerance if finding.tolerance else 0.0
