@@ -202,13 +202,15 @@ def _switched_share(suspect: Mismatch) -> float:
     sample = evidence.reference.flat[:256]
     if sample.dtype.kind != "f" or sample.min() != 0 or suspect.tiling.layout.partials:
         return 0.0
-    switched = 0
+    switched, least = 0, evidence.precision.eps**2 * evidence.stick.rms  # less is an underflow
     for block in suspect.tiling.blocks:
         expected, actual = (
             evidence.reference[select(block.axes)],
             evidence.piece(block.copies[0][0]),
         )
-        switched += int(np.count_nonzero((expected == 0) != (actual == 0)))
+        switched += int(
+            np.count_nonzero(((expected == 0) | (actual == 0)) & (expected + actual > least))
+        )
     return switched / max(int(np.count_nonzero(evidence.reference)), 1)
 
 

@@ -100,7 +100,7 @@ class Context:
         rare, so it has to be seen.
         """
         forward = 0 if self._forward == 0 else max(self._forward or 0, precision.eps)
-        return 3 * math.sqrt(max(forward if precision.coarse else 0, 4 * self._kinks))
+        return 4 * math.sqrt(max(forward if precision.coarse else 0, 4 * self._kinks))
 
     def learn(self, name: str, errors: Errors, size: int) -> None:
         """Take note of a tensor that passed."""

@@ -10,7 +10,7 @@ from rich.text import Text
 from simmesh.oracle.finding import Finding, listing
 from simmesh.oracle.report import CheckReport
 
-__all__ = ["describe_finding", "findings_table", "plain", "print_check_report"]
+__all__ = ["describe_finding", "findings_table", "plain", "print_check_report", "print_grades"]
 
 _ROWS = 30  # of a long table, unless all are asked for
 _BEFORE = 5  # matches shown ahead of the first mismatch
@@ -89,6 +89,19 @@ def print_check_report(report: CheckReport, console: Console, everything: bool =
     if not report.ordered:
         note = "These files keep no execution order, so 'first' is a guess from the names."
         console.print(plain(note, "dim"), soft_wrap=True)
+
+
+def print_grades(findings: Sequence[Finding], console: Console) -> None:
+    """The conformance cases that failed, and the score."""
+    failed = [finding for finding in findings if not finding.ok]
+    for finding in failed:
+        if finding.cause != "missing":
+            console.print(plain(str(finding)), soft_wrap=True)
+    if missing := [finding.name for finding in failed if finding.cause == "missing"]:
+        note = f"No answer to {listing('case', missing)}. To grade one kind, use --only."
+        console.print(plain(note), soft_wrap=True)
+    score = f"{len(findings) - len(failed)} of {len(findings)} cases pass"
+    console.print(plain(score, "bold red" if failed else "bold green"))
 
 
 def _number(value: float) -> str:

@@ -214,3 +214,12 @@ def test_the_callers_arrays_are_left_alone():
     for array in (reference, *pieces.values()):
         array.flags.writeable = False
     assert compare("x", reference, pieces, mesh).cause == "rows_permuted"
+
+
+@pytest.mark.parametrize("dtype", [BF16, "float32"])
+def test_a_vectors_elements_are_its_rows(dtype):
+    reference = normal(0, 2000, dtype)
+    swapped, changed = reference.copy(), reference.copy()
+    swapped[[3, 1500]], changed[[3, 1500]] = reference[[1500, 3]], reference[[8, 9]]
+    assert finding(reference, rounded_differently(swapped)).cause == "rows_permuted"
+    assert finding(reference, changed).cause == "unexplained"

@@ -61,20 +61,24 @@ def _moved(mismatch: Mismatch, columns: slice, limit: float, count: int) -> tupl
     )
     width = actual.shape[1]
     scale = math.sqrt(mismatch.evidence.stick.scales.min() * width / mismatch.actual.shape[-1])
+    rows = np.arange(len(actual))
     if width < 4:  # among many short rows, every one has a near neighbour by chance
-        limit = min(limit, 0.1 / math.sqrt(len(actual)))
+        rounding = mismatch.evidence.precision.unit / 2
+        rows = np.flatnonzero(mismatch.wrong_rows | (mismatch.errors.rows > rounding))
+        actual, expected = actual[rows], expected[rows]
+        limit = min(limit, 0.1 / math.sqrt(len(rows)), rounding)
     sizes = [np.sort(side[:, 0] if width == 1 else _norms(side)) for side in (actual, expected)]
     if not (np.abs(sizes[0] - sizes[1]) <= limit * np.maximum(np.abs(sizes[1]), scale)).all():
         return None
-    moved = np.flatnonzero(mismatch.wrong_rows)
+    moved = np.flatnonzero(mismatch.wrong_rows.ravel()[rows])
     probes = moved[:: -(-len(moved) // count)]
-    for rows, among in ((actual[probes], expected), (expected[probes], actual)):
-        gaps = _norms(rows - among[_nearest(rows, among)])
+    for sought, among in ((actual[probes], expected), (expected[probes], actual)):
+        gaps = _norms(sought - among[_nearest(sought, among)])
         # Rows that are all alike are near to each other anyway: the match must be much nearer.
         before = _norms(actual[probes] - expected[probes])
-        if not (gaps <= np.minimum(limit * np.maximum(_norms(rows), scale), before / 3)).all():
+        if not (gaps <= np.minimum(limit * np.maximum(_norms(sought), scale), before / 3)).all():
             return None
-    return int(probes[0]), int(_nearest(actual[probes[:1]], expected)[0])
+    return int(rows[probes[0]]), int(rows[_nearest(actual[probes[:1]], expected)[0]])
 
 
 def _finite(mismatch: Mismatch, side: Array) -> Array:
