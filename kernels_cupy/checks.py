@@ -142,8 +142,8 @@ def valid_cum_count(cum_count: NDArray[Any], counts: NDArray[Any]) -> None:
     if (wrong := cum_count != expected).any():
         expert = int(wrong.argmax())
         raise ValueError(
-            f"{first('cum_count', cum_count, wrong)}, but x has {expected[expert]} slots for "
-            f"experts 0 to {expert}; pass number_count(x, {counts.size}).cumsum()"
+            f"{first('cum_count', cum_count, wrong)}, but the slots of x up to expert {expert} "
+            f"number {expected[expert]}; pass number_count(x, {counts.size}).cumsum()"
         )
 
 

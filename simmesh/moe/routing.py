@@ -32,7 +32,7 @@ __all__ = [
 
 Array = NDArray[Any]
 
-_CHUNK = 1 << 17  # elements that stay in the CPU's cache over several passes
+_CHUNK = 1 << 18  # elements that stay in the CPU's cache over several passes
 
 
 def number_count(numbers: ArrayLike, upper_range: int) -> Array:

@@ -42,7 +42,7 @@ def test_group_by_expert(args):
 @pytest.mark.parametrize("n_expert", [255, 256, 257, 65535, 65536, 65537])
 @pytest.mark.parametrize("lowest", [-1, 0])
 def test_assign_pos_where_the_sort_key_widens(n_expert, lowest):
-    x = np.random.default_rng(0).choice([lowest, 1, n_expert - 2, n_expert - 1], 150_000)
+    x = np.random.default_rng(0).choice([lowest, 1, n_expert - 2, n_expert - 1], 300_000)
     pos = routing.assign_pos(x, routing.number_count(x, n_expert).cumsum())
     assert_same(pos, x.argsort(kind="stable")[(x < 0).sum() :], np.int64)
 
@@ -94,9 +94,10 @@ def test_topk(args):
     assert values.tobytes() == np.take_along_axis(scores, indices, -1).tobytes()
 
 
-def test_topk_over_several_chunks():
-    scores = np.random.default_rng(0).integers(9, size=(64, 3000)).astype(np.float32).T
-    assert_same(routing.topk(scores, 8)[1], (-scores).argsort(kind="stable")[:, :8], np.int64)
+@pytest.mark.parametrize("k", [2, 8])
+def test_topk_over_several_chunks(k):
+    scores = np.random.default_rng(0).integers(9, size=(64, 5000)).astype(np.float32).T
+    assert_same(routing.topk(scores, k)[1], (-scores).argsort(kind="stable")[:, :k], np.int64)
 
 
 @given(cases.permute())
