@@ -47,7 +47,7 @@ def test_pytorch_fsdp_with_tensor_parallelism_matches(torch_dumps, dtype):
 def test_pytorchs_own_files_match(torch_dumps, form):
     report = launch.check(torch_dumps / form, "--mesh", "dp=2,tp=2")
     assert report["status"] == 0
-    assert len(report["tensors"]) == 67
+    assert len(report["tensors"]) == 68
 
 
 def test_pytorch_gradients_summed_in_place_of_averaged(torch_dumps):

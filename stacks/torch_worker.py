@@ -16,12 +16,13 @@ from torch.utils.checkpoint import checkpoint
 
 from simmesh.oracle.recorder import Recorder
 
-VOCABULARY, WIDTH, HEAD, LAYERS = 30, 32, 8, 4
+VOCABULARY, WIDTH, HEAD = 30, 32, 8
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, activation):
         super().__init__()
+        self.activation = activation
         self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
         self.q, self.k, self.v, self.o = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
         self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
@@ -34,12 +35,12 @@ class Block(nn.Module):
         return x + checkpoint(self.mlp, self.norm2(x), use_reentrant=False)
 
     def mlp(self, x):
-        return self.down(functional.gelu(self.up(x)))
+        return self.down(self.activation(self.up(x)))
 
 
-def build(dtype):
-    torch.manual_seed(0)
-    blocks = [Block() for _ in range(LAYERS)]
+def build(dtype, layers=4, activation=functional.gelu, seed=0):
+    torch.manual_seed(seed)
+    blocks = [Block(activation) for _ in range(layers)]
     model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *blocks, nn.Linear(WIDTH, VOCABULARY))
     return model.to(dtype), torch.randint(VOCABULARY, (4, 12))
 
@@ -51,7 +52,8 @@ def step(model, ids):
 
 
 def gradients(model):
-    return {"grad": {name: each.grad.clone() for name, each in model.named_parameters()}}
+    named = {name: each.grad.clone() for name, each in model.named_parameters()}
+    return {"grad": named, "step": 1}
 
 
 def reference(folder, dtype):

@@ -23,9 +23,9 @@ from simmesh.oracle.diagnoses.unexplained import unexplained
 from simmesh.oracle.evidence import Evidence, Mismatch
 from simmesh.oracle.files.stored import Array
 from simmesh.oracle.finding import Finding, listing
-from simmesh.oracle.measure import select
+from simmesh.oracle.kinks import looks_kinked, switched_share
 from simmesh.oracle.tiling import Declared, Tiling, tilings
-from simmesh.oracle.tolerance import Context, Limits, is_gradient
+from simmesh.oracle.tolerance import Context, Limits
 
 __all__ = ["Context", "Finding", "assert_matches", "compare"]
 
@@ -143,7 +143,7 @@ def _beyond_doubt(suspect: Mismatch) -> Limits:
     evidence = suspect.evidence
     if evidence.stick.exact or evidence.context.tolerance is not None:
         return suspect.limits
-    unit = evidence.precision.unit * (2 if is_gradient(evidence.name) else 1)
+    unit = evidence.subject.unit
     return Limits(min(unit / 2, suspect.limits.whole), min(2 * unit, suspect.limits.row))
 
 
@@ -152,6 +152,9 @@ def _judge(suspects: list[Mismatch]) -> Finding:
     evidence, errors = best.evidence, best.errors
     if _beyond_doubt(best).allow(errors):
         return _passed(best)
+    if not best.limits.allow(errors) and looks_kinked(best):
+        limits = evidence.context.limits(evidence.subject, errors, kinked=True)
+        best = replace(best, limits=limits) if limits.allow(errors) else best
     within = best.limits.allow(errors)
     if within or _is_noise(best):
         # Rounding could be this large, but it would not follow a pattern.
@@ -172,9 +175,13 @@ def _judge(suspects: list[Mismatch]) -> Finding:
 
 
 def _is_noise(suspect: Mismatch) -> bool:
-    evidence = suspect.evidence
+    evidence, by_rank = suspect.evidence, suspect.errors.by_rank
+    for block in suspect.tiling.blocks:  # one replica that is right shows that there is a signal
+        errors = [by_rank[ranks[0]] for ranks in block.copies]
+        if min(errors) < min(max(errors) / 10, suspect.limits.whole):
+            return False
     return not evidence.stick.exact and evidence.context.is_noise(
-        evidence.name, evidence.stick, evidence.precision, suspect.errors
+        evidence.subject, evidence.stick, suspect.errors
     )
 
 
@@ -188,37 +195,17 @@ def _passed(suspect: Mismatch) -> Finding:
     evidence, finding = suspect.evidence, _finding(suspect, True)
     if evidence.stick.exact:
         return finding
-    evidence.context.learn(evidence.name, suspect.errors, evidence.reference.size)
-    if suspect.errors.whole and not evidence.precision.coarse and not is_gradient(evidence.name):
-        evidence.context.learn_kinks(_switched_share(suspect))
+    evidence.context.learn(evidence.subject, suspect.errors, switched_share(suspect))
     if evidence.stick.has_masks and np.isnan(evidence.reference).any():
         return replace(finding, message="Both runs have NaN, in the same places.")
     return finding
-
-
-def _switched_share(suspect: Mismatch) -> float:
-    """If this is a ReLU's output, the share of its active units that only one run has active."""
-    evidence = suspect.evidence
-    sample = evidence.reference.flat[:256]
-    if sample.dtype.kind != "f" or sample.min() != 0 or suspect.tiling.layout.partials:
-        return 0.0
-    switched, least = 0, evidence.precision.eps**2 * evidence.stick.rms  # less is an underflow
-    for block in suspect.tiling.blocks:
-        expected, actual = (
-            evidence.reference[select(block.axes)],
-            evidence.piece(block.copies[0][0]),
-        )
-        switched += int(
-            np.count_nonzero(((expected == 0) | (actual == 0)) & (expected + actual > least))
-        )
-    return switched / max(int(np.count_nonzero(evidence.reference)), 1)
 
 
 def _passed_as_noise(suspect: Mismatch) -> Finding:
     """Its relative error means nothing, so the finding gives the error as a share of the floor."""
     evidence, errors = suspect.evidence, suspect.errors
     size = evidence.stick.rms_error(errors)
-    floor = evidence.context.noise_floor(evidence.name, evidence.stick, evidence.precision)
+    floor = evidence.context.noise_floor(evidence.subject)
     error = size / floor * suspect.limits.whole
     return replace(
         _finding(suspect, True),

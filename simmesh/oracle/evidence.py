@@ -13,7 +13,7 @@ from simmesh.oracle.files.stored import Array, Shape, headers
 from simmesh.oracle.measure import Copy, Errors, Yardstick, select, wide_dtype
 from simmesh.oracle.precision import is_exact, precision_of
 from simmesh.oracle.tiling import Block, Tiling, holders_mesh
-from simmesh.oracle.tolerance import Context, Limits, is_gradient
+from simmesh.oracle.tolerance import Context, Limits, Subject
 
 _REDUCTIONS: dict[str, Any] = {
     "sum": np.add,
@@ -45,7 +45,8 @@ class Evidence:
         dtypes = {piece.dtype for piece in described.values()}
         self.precision = context.precision_for(reference.dtype, *dtypes)
         self._dtype = dtypes.pop() if len(dtypes) == 1 else wide_dtype(*dtypes)
-        self.stick = Yardstick(reference, self._dtype, is_gradient(name))
+        self.subject = Subject(name, reference.shape, self.precision)
+        self.stick = Yardstick(reference, self._dtype, self.subject.gradient)
         self._shared = described is pieces  # in memory, where replicas may be one array
 
     def piece(self, rank: int) -> Array:
@@ -95,7 +96,7 @@ class Evidence:
     def limits(self, errors: Errors) -> Limits:
         if self.stick.exact:
             return Limits(0.0, 0.0)
-        return self.context.limits(self.name, self.precision, errors)
+        return self.context.limits(self.subject, errors)
 
     def fits(self, errors: Errors) -> bool:
         return self.limits(errors).allow(errors)

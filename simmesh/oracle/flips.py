@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from operator import mul
 
 import numpy as np
 
@@ -16,8 +18,8 @@ from simmesh.oracle.tiling import tilings
 from simmesh.oracle.tolerance import Context, is_gradient
 
 _REPLAY = (
-    "This is no bug, but the runs part ways here, so later differences cannot be judged. Give both "
-    "runs the same routes, or use another batch or a higher precision."
+    "The flip is no bug, but the runs part ways here, so later differences cannot be judged. "
+    "Give both runs the same routes, or use another batch or a higher precision."
 )
 # What a few tokens at other experts can look like.
 _LOCAL_CAUSES = ("unexplained", "rows_dropped", "rows_permuted")
@@ -30,8 +32,9 @@ class Flips:
     runs: Runs
     context: Context
     tokens: dict[int, set[int]] = field(default_factory=dict)  # flipped ones, by the token count
-    misrouted: set[str] = field(default_factory=set)  # tensors of ids
+    misrouted: set[str] = field(default_factory=set)  # tensors that no flip excuses
     first: str | None = None
+    spread: bool = False  # a flip has changed an activation, which later layers may pass around
 
     def review(self, finding: Finding) -> Finding:
         if finding.cause not in _LOCAL_CAUSES:
@@ -93,20 +96,34 @@ class Flips:
 
     def _as_consequence(self, finding: Finding) -> Finding:
         view = None if is_gradient(finding.name) else self._view(finding.name)
-        if view is None or not self._confined(view):
+        if view is None or not self._token_count(view):
             return finding
+        if not self._confined(view):
+            if self.spread:
+                return finding
+            # Nothing has mixed tokens since the flip, as far as the dump shows.
+            self.misrouted.add(finding.name)
+            flipped = listing("token", sorted(self.tokens[self._token_count(view)]))
+            return replace(
+                finding, fix=f"A tie flipped {flipped}, which does not explain the rest."
+            )
+        self.spread = True
         message = f"It differs only in the tokens that flipped in {self.first}."
         return replace(finding, ok=True, cause="tie_flip", message=message, fix="")
 
+    def _token_count(self, view: Mismatch) -> int:
+        """How many tokens the tensor's leading axes hold, if they are those of a flip."""
+        counts = accumulate(view.evidence.reference.shape, mul)
+        return next((count for count in counts if count in self.tokens), 0)
+
     def _confined(self, view: Mismatch) -> bool:
         """Whether the tensor is right in all but the flipped tokens."""
-        shape = view.evidence.reference.shape
-        for axes in range(1, len(shape) + 1):
-            if tokens := self.tokens.get(count := math.prod(shape[:axes])):
-                mended = view.actual.reshape(count, -1).copy()
-                mended[list(tokens)] = view.expected.reshape(count, -1)[list(tokens)]
-                return view.evidence.fits(view.evidence.stick.measure_whole(mended.reshape(shape)))
-        return False
+        if not (count := self._token_count(view)):
+            return False
+        stick, tokens = view.evidence.stick, list(self.tokens[count])
+        mended = view.actual.reshape(count, -1).copy()
+        mended[tokens] = view.expected.reshape(count, -1)[tokens]
+        return view.evidence.fits(stick.measure_whole(mended.reshape(stick.shape)))
 
     def _view(self, name: str) -> Mismatch | None:
         """The tensor under the tiling that suits it best, if it has one."""

@@ -3,8 +3,8 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,11 +18,10 @@ _GIVEN = re.compile(
     r"(^|[\W_])(w|b|x|y|weight|bias|params?|inputs?|batch|data|labels?|targets?|mask)\d*($|[\W_])",
     re.I,
 )
-
-# What a few ReLUs that switched sides can do to a gradient: (whole tensor, worst row).
-_KINK_LIMITS = 0.2, 0.75
+_KEY_BIAS = re.compile(r"(^|[\W_])(w?k|keys?)([\W_]?(proj|linear))?[\W_]b(ias)?$", re.I)
 
 
+@lru_cache(maxsize=4096)
 def is_gradient(name: str) -> bool:
     return bool(_GRADIENT.search(name))
 
@@ -40,6 +39,32 @@ class Limits:
         if errors.worst * self.whole > errors.whole * self.row:
             return errors.worst, self.row
         return errors.whole, self.whole
+
+
+_KINKED = Limits(0.2, 0.9)  # what a few switched ReLUs can do to a gradient
+_WIDEST = Limits(0.3, 0.9)  # so that a halved tensor or a lost row fails in any precision
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a tensor's limits depend on, besides the run."""
+
+    name: str
+    shape: Shape
+    precision: Precision
+
+    @property
+    def gradient(self) -> bool:
+        return is_gradient(self.name)
+
+    @property
+    def vector(self) -> bool:
+        return sum(n > 1 for n in self.shape) <= 1
+
+    @property
+    def unit(self) -> float:
+        """A gradient has the rounding of two passes."""
+        return self.precision.unit * (2 if self.gradient else 1)
 
 
 @dataclass
@@ -64,7 +89,7 @@ class Context:
     glimpses: dict[tuple[str, Shape], Array] = field(default_factory=dict, init=False, repr=False)
     _forward: float | None = field(default=None, init=False)  # None until an activation passes
     _backward: float = field(default=0.0, init=False)
-    _kinks: float = field(default=0.0, init=False)  # the share of ReLUs seen to switch
+    _switched: float = field(default=0.0, init=False)  # the share of ReLUs seen to switch
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
@@ -76,77 +101,73 @@ class Context:
         known = floats if self.precision is None else [*floats, self.precision]
         return lowest(map(precision_of, known))
 
-    def limits(self, name: str, precision: Precision, errors: Errors) -> Limits:
-        """The errors that rounding can account for in this tensor."""
+    def limits(self, subject: Subject, errors: Errors, kinked: bool = False) -> Limits:
+        """The errors that rounding can account for. `kinked`: even if ReLUs have switched."""
         if self.tolerance is not None:
             return Limits(self.tolerance, self.tolerance)
-        gradient = is_gradient(name)
-        unit = precision.unit * (2 if gradient else 1)
-        upstream = max(self._forward or 0, self._backward if gradient else 0)
-        whole = _clamp(4 * upstream, unit, 3 * unit)
-        row = 2 * unit
+        unit, precision = subject.unit, subject.precision
+        upstream = max(self._forward or 0, self._backward if subject.gradient else 0)
+        whole, row = _clamp(4 * upstream, unit, 3 * unit), 2 * unit
         if errors.worst > row:
-            typical = max(upstream, _median(errors.rows))
-            row = _clamp(8 * typical, row, 5 * unit)
-        if gradient and (kinked := self._kink_error(precision)):
-            whole, row = max(whole, min(kinked, _KINK_LIMITS[0])), max(row, _KINK_LIMITS[1])
-        return Limits(min(whole, 0.3), min(row, _KINK_LIMITS[1]))
+            row = _clamp(8 * max(upstream, _median(errors.rows)), row, 5 * unit)
+        if subject.gradient:
+            share = self._switched
+            if self.relus_can_switch(precision):
+                whole = max(whole, 1.25 * math.sqrt(precision.eps))
+                # A vector is too short to show whether its error sits in a few units.
+                if kinked or share or subject.vector:
+                    share = max(share, self._forward or 0, precision.eps)
+            if share:
+                whole, row = max(whole, min(4 * math.sqrt(share), _KINKED.whole)), _KINKED.row
+        return Limits(min(whole, _WIDEST.whole), min(row, _WIDEST.row))
 
-    def _kink_error(self, precision: Precision) -> float:
+    def relus_can_switch(self, precision: Precision) -> bool:
         """A ReLU whose input rounds across zero switches a whole term of the gradient on or off.
 
         A forward error e switches a share of about e of them, which is an error of sqrt(e). In 16
-        bits that is sure to happen, unless the forward passes agree bit for bit. In 32 bits it is
-        rare, so it has to be seen.
+        bits that is common, unless the forward passes agree bit for bit. In 32 bits it is rare.
         """
-        forward = 0 if self._forward == 0 else max(self._forward or 0, precision.eps)
-        return 4 * math.sqrt(max(forward if precision.coarse else 0, 4 * self._kinks))
+        return precision.coarse and self._forward != 0
 
-    def learn(self, name: str, errors: Errors, size: int) -> None:
-        """Take note of a tensor that passed."""
-        if is_gradient(name):
-            self._backward = max(self._backward, errors.whole if size > 1 else 0)
-        elif size > 1 and (errors.whole or not _GIVEN.search(name)):
+    def learn(self, subject: Subject, errors: Errors, switched: float = 0.0) -> None:
+        """Take note of a tensor that passed, and of the share of ReLUs that it shows switched."""
+        self._switched = max(self._switched, 4 * switched)  # other layers have more, unseen
+        if subject.gradient:
+            self._backward = max(self._backward, 0 if subject.vector else errors.whole)
+        elif errors.whole and math.prod(subject.shape) > 1:
             self._forward = max(self._forward or 0, errors.whole)
+        elif math.prod(subject.shape) >= 32 and not _GIVEN.search(subject.name):
+            self._forward = self._forward or 0.0  # computed, and equal by more than chance
 
-    def learn_kinks(self, share: float) -> None:
-        self._kinks = max(self._kinks, share)
-
-    def is_noise(self, name: str, stick: Yardstick, precision: Precision, errors: Errors) -> bool:
+    def is_noise(self, subject: Subject, stick: Yardstick, errors: Errors) -> bool:
         """Whether this error, though large for the tensor, is too small to mean anything.
 
         A gradient that is zero in exact arithmetic is all rounding, left by terms as large as the
         other gradients. And fp16 has few digits left below 6e-5.
         """
-        floor = self.noise_floor(name, stick, precision)
-        if self.tolerance == 0 or not stick.rms_error(errors) <= floor:
+        precision, size = subject.precision, stick.rms_error(errors)
+        if self.tolerance == 0 or not size <= self.noise_floor(subject):
+            return False
+        # Noise is everywhere. Where most rows agree, there is a signal, and the others are wrong.
+        patchy = _median(errors.rows) < min(precision.unit, errors.worst / 20)
+        if patchy and precision.coarse and size > 2 * precision.tiny:
             return False
         # A reference of higher precision can show that there is a signal under the run's noise.
-        own = (
-            precision
-            if self.reference_precision is None
-            else precision_of(self.reference_precision)
-        )
-        return errors.whole < 0.5 or stick.rms <= max(
-            self.noise_floor(name, stick, own), precision.tiny
-        )
+        if self.reference_precision is not None:
+            subject = replace(subject, precision=precision_of(self.reference_precision))
+        return errors.whole < 0.5 or stick.rms <= max(self.noise_floor(subject), precision.tiny)
 
-    def noise_floor(self, name: str, stick: Yardstick, precision: Precision) -> float:
+    def noise_floor(self, subject: Subject) -> float:
         """An absolute error, as the RMS over the elements."""
-        return max(
-            2 * precision.tiny, self._gradient_floor(precision, stick) if is_gradient(name) else 0
-        )
-
-    def _gradient_floor(self, precision: Precision, stick: Yardstick) -> float:
-        sizes = self._gradient_sizes
-        if not sizes:
-            return 0.0
-        if not precision.coarse:
-            return 32 * precision.eps * max(sizes)
-        # With so few digits that floor would cover real gradients. Biases are what cancels most.
-        if sum(n > 1 for n in stick.shape) <= 1:
-            return 4 * precision.eps * max(sizes)
-        return 2 * precision.eps * _median(np.array(sizes))
+        eps, underflow = subject.precision.eps, 2 * subject.precision.tiny
+        sizes = self._gradient_sizes if subject.gradient else []
+        if not sizes or not subject.precision.coarse:
+            return max(underflow, 32 * eps * max(sizes, default=0))
+        # With so few digits, a floor from the largest gradient would cover real ones. It is kept
+        # for the key bias, which softmax cancels, and for dumps that are mostly noise.
+        typical = _median(np.array(sizes))
+        cancels = _KEY_BIAS.search(subject.name) or typical < eps * max(sizes) / 2
+        return max(underflow, 4 * eps * (max(sizes) if cancels else typical))
 
     @cached_property
     def _gradient_sizes(self) -> list[float]:

@@ -186,8 +186,11 @@ def test_a_gradient_of_pure_noise_passes_and_a_small_scaled_one_fails(dtype):
 
 def test_relus_that_switch_are_rounding_only_where_they_can_have_switched():
     gradient = X.astype(BF16)
-    kinked = off_by(gradient, 0.12)
+    kinked = gradient.copy()
+    kinked[:, 3] = off_by(gradient[:, 3], 0.6)  # one unit's share of the gradient
     assert finding(gradient, kinked, "grad.w").ok
+    assert finding(gradient.T, kinked.T, "grad.w").ok
+    assert not finding(gradient, off_by(gradient, 0.14), "grad.w").ok
     same_forward = Context()
     assert finding(gradient, gradient, "out", same_forward).ok
     assert not finding(gradient, kinked, "grad.w", same_forward).ok
@@ -223,3 +226,12 @@ def test_a_vectors_elements_are_its_rows(dtype):
     swapped[[3, 1500]], changed[[3, 1500]] = reference[[1500, 3]], reference[[8, 9]]
     assert finding(reference, rounded_differently(swapped)).cause == "rows_permuted"
     assert finding(reference, changed).cause == "unexplained"
+
+
+def test_a_small_gradient_with_a_signal_is_not_excused_as_noise():
+    small = (normal(1, 32) / 1000).astype(BF16)
+    context = Context(references={"grad.w": normal(0, 32, BF16), "grad.b": small})
+    dropped = np.where(np.arange(32) == np.abs(small).argmax(), 0, small).astype(BF16)
+    assert finding(small, dropped, "grad.b", context).cause == "rows_dropped"
+    replicas = {0: small, 1: off_by(small, 0.4)}
+    assert compare("grad.b", small, replicas, "dp=2", "R", context).cause == "replicas_differ"

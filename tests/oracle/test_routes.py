@@ -83,3 +83,10 @@ def test_a_named_cause_behind_a_flip_comes_first(tmp_path):
     result["loss"] = 2 * reference["loss"]
     first = check_folder(dump(tmp_path, reference, result)).first
     assert (first.name, first.cause) == ("loss", "scaled")
+
+
+def test_a_flip_does_not_excuse_another_tokens_output(tmp_path):
+    result = moe(3e-7) | {"out": moe(3e-7, astray=9)["out"]}
+    first = check_folder(dump(tmp_path, moe(-3e-7), result)).first
+    assert (first.name, first.cause) == ("out", "unexplained")
+    assert "flipped token 5" in first.fix

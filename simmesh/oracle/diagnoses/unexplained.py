@@ -4,7 +4,6 @@ import numpy as np
 
 from simmesh.oracle.diagnoses.cause import Cause, spell_rows
 from simmesh.oracle.evidence import Mismatch
-from simmesh.oracle.tolerance import is_gradient
 
 
 def unexplained(mismatch: Mismatch) -> Cause:
@@ -40,7 +39,8 @@ def _hint(mismatch: Mismatch) -> str:
         return "Every row is off by the same vector, as by a bias: dump the biases to see."
     if not evidence.precision.coarse and 1e-4 < errors.whole < 0.02 and errors.worst < 0.05:
         return "If part of the run computes in bf16, fp16 or TF32, give that as the precision."
-    if is_gradient(evidence.name) and errors.whole < 0.1 and mismatch.wrong_rows.mean() < 0.1:
+    few = mismatch.wrong_rows.mean() < 0.1
+    if evidence.subject.gradient and errors.whole < 0.1 and (few or evidence.precision.coarse):
         return "A ReLU whose input rounded across zero can do this: dump its output to see."
     return ""
 

@@ -4,6 +4,7 @@ import io
 import math
 import re
 import zipfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,13 +43,14 @@ def read_checkpoint(folder: Path) -> TensorFile:
     with (folder / ".metadata").open("rb") as file:
         metadata = unpickle(file).state
     blobs = {
-        (index.state["fqn"], _size(index.state["offset"])): _blob(folder, place.state)
+        _key(index.state): _blob(folder, place.state)
         for index, place in metadata["storage_data"].items()
-        if index.state.get("offset") is not None
     }
     tensors = {}
     for name, entry in metadata["state_dict_metadata"].items():
         if entry.name != "TensorStorageMetadata":
+            with suppress(DumpError, KeyError):  # an object of any kind; a Python number counts
+                tensors[name] = _read_blob(*blobs[name, None])
             continue
         shape = _size(entry.state["size"])
         dtype = dtype_named(entry.state["properties"].state[0].name)
@@ -66,6 +68,10 @@ def read_checkpoint(folder: Path) -> TensorFile:
         load = partial(_assemble, name, shape, dtype, parts)
         tensors[name] = Stored(shape, dtype, load, chunks=tuple(parts))
     return TensorFile(folder, tensors)
+
+
+def _key(index: dict[str, Any]) -> tuple[str, Shape | None]:
+    return index["fqn"], None if index.get("offset") is None else _size(index["offset"])
 
 
 def _size(size: Call) -> Shape:
@@ -87,15 +93,20 @@ def _blob(folder: Path, place: dict[str, Any]) -> _Blob:
     return path, offset, length
 
 
+def _read_blob(path: Path, offset: int, length: int) -> Stored:
+    """Each blob is a torch.save file of its own."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        archive = zipfile.ZipFile(io.BytesIO(file.read(length)))
+    return read_torch(path, archive, offset).tensors[UNNAMED]
+
+
 def _assemble(name: str, shape: Shape, dtype: np.dtype[Any], parts: dict[Chunk, _Blob]) -> Array:
     whole = np.zeros(shape, dtype)
     for chunk, (path, offset, length) in parts.items():
         box = tuple(slice(at, at + n) for at, n in zip(chunk.start, chunk.shape, strict=True))
         try:
-            with path.open("rb") as file:
-                file.seek(offset)
-                archive = zipfile.ZipFile(io.BytesIO(file.read(length)))
-            whole[box] = read_torch(path, archive, offset).tensors[UNNAMED].load()
+            whole[box] = _read_blob(path, offset, length).load()
         except Exception as error:
             raise DumpError(f"{path}: cannot read a chunk of {name!r}: {error}") from error
     return whole
