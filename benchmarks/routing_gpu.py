@@ -131,7 +131,7 @@ def time_copy(n_byte: int) -> float:
 def time_moving(n_token: int, topk: int, width: int) -> None:
     n_byte = 2 * width * n_token * (1 + topk)  # each token once and each slot once
     release_memory()
-    if 4 * n_byte > cupy.cuda.Device().mem_info[0]:
+    if 3 * n_byte > cupy.cuda.Device().mem_info[0]:
         row("too large for this GPU", n_token, topk, width)
         return
     copy = time_copy(n_byte)

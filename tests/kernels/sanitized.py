@@ -1,5 +1,6 @@
-"""The program that test_harness.py runs under ASan and UBSan, and `make gpu` can run under
-compute-sanitizer: every kernel on good input, then on bad input with the validity check off.
+"""Every kernel on good input, then on bad input with the validity check off.
+
+test_harness.py runs this program under ASan and UBSan. On a GPU, run it under compute-sanitizer.
 """
 
 import os
