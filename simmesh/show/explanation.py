@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 
 import numpy as np
 from rich.cells import cell_len
@@ -96,10 +97,10 @@ def _key(layout: Layout) -> list[Text]:
 
 
 def _map(layout: Layout, console: Console) -> list[Text]:
-    """As many columns of tiles as the terminal has room for."""
-    for most_columns in (16, 12, 8, 6, 5, 4, 3):
+    """As many columns of tiles as the terminal has room for, and then shorter labels."""
+    for longest_label, most_columns in product((30, 16), (16, 12, 8, 6, 5, 4, 3)):
         lines: list[Text] = []
-        for panel in panels(layout, 8, most_columns):
+        for panel in panels(layout, most_columns, longest_label):
             lines += [Text()] * bool(lines)
             lines += _panel(panel, layout, console.options.ascii_only) if panel else [Text("  ...")]
         if max(line.cell_len for line in lines) <= console.width:

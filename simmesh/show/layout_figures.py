@@ -14,7 +14,7 @@ from simmesh.show.op_rules import RuleTable
 from simmesh.show.svg import Figure, box, column, element, grid, row, text
 from simmesh.show.words import counted, elide
 
-_MOST_BOXES = 64  # in one rank's miniature
+_MOST_BOXES = 256  # in one rank's miniature
 _SLANT = 0.45  # how far a step into the page goes up, and to the right
 
 Extent = tuple[float, float]  # from and to, in pixels
@@ -93,7 +93,7 @@ def _key(layouts: Sequence[Layout]) -> list[Figure]:
 
 
 def _map(layout: Layout) -> Figure:
-    found = tiles.panels(layout, 8, 6)
+    found = tiles.panels(layout, 6)
     return column([_panel(panel, layout) if panel else text("...", "dim") for panel in found], 10)
 
 
@@ -103,13 +103,15 @@ def _panel(panel: tiles.Panel, layout: Layout) -> Figure:
     heads = [text(str(span or "...") * (ndim > 0), "dim", 11) for span in panel.columns]
     labels = [[text(t.holders, svg.BLACK) if t else gap for t in line] for line in panel.tiles]
     least = 14 + max(label.width for label in [*heads, *(x for line in labels for x in line)])
-    widths = _stretched(panel.columns, least, 200)
-    heights = _stretched(panel.rows, 26, {0: 36, 1: 36, 2: 150}.get(ndim, 60))
+    down, across = (1, 1, *layout.shape)[-2:]
+    scale = (200 if ndim < 3 else 120) / max(down, across, 1)
+    widths = _stretched(panel.columns, least, max(across * scale, 70))
+    heights = _stretched(panel.rows, 26, max(down * scale, 50) if ndim > 1 else 36)
     cells = [[Figure(0, 0), *heads]]
     for span, line, names, height in zip(panel.rows, panel.tiles, labels, heights, strict=True):
         side = text(str(span or "...") * (ndim > 1), "dim", 11)
         drawn = [
-            box(width, height, tile.colour, name, striped=bool(layout.partials)) if tile else name
+            box(width, height, tile.colour, name) if tile else name
             for tile, name, width in zip(line, names, widths, strict=True)
         ]
         cells.append([side._replace(width=side.width + 4), *drawn])
@@ -153,7 +155,7 @@ def _ranks(layout: Layout, colouring: Layout) -> Figure:
         inside = column([miniature.of(position), caption], 4, "^")
         return box(max(inside.width, widest) + 18, inside.height + 14, "card", inside, radius=6)
 
-    return _on_mesh(layout.mesh, card, 6, 8)
+    return _on_mesh(layout.mesh, card, 6, 8 if widest < 100 else 5)
 
 
 def _drawn_axes(layouts: Sequence[Layout]) -> list[int]:
@@ -170,6 +172,8 @@ class _Miniature:
         self.axes = _drawn_axes([layout, colouring])
         self.spans = {axis: tiles.spans(colouring, axis) for axis in self.axes}
         self.lengths = [1] * (3 - len(self.axes)) + [max(layout.shape[a], 1) for a in self.axes]
+        cut = sum(bool(layout.splits[a] or colouring.splits[a]) for a in self.axes)
+        self.most_parts = round(_MOST_BOXES ** (1 / max(cut, 1)))
         longest = max(self.lengths)
         self.ruled = longest <= 16 and len(self.axes) < 3  # few enough to show every element
         if self.ruled:
@@ -194,16 +198,15 @@ class _Miniature:
 
     def _parts(self, position: int, axis: int) -> list[tuple[Extent, int]]:
         """Where the rank's runs along an axis lie, cut wherever the colour changes."""
-        runs, size = self.layout.runs_at(position)[axis], self.sizes[3 - len(self.axes) :]
-        room, length = size[self.axes.index(axis)], max(self.layout.shape[axis], 1)
-        most = round(_MOST_BOXES ** (1 / len(self.axes)))
-        spans = self.spans[axis]
+        runs, spans = self.layout.runs_at(position)[axis], self.spans[axis]
+        room = self.sizes[self.axes.index(axis) - len(self.axes)]
+        length, most = max(self.layout.shape[axis], 1), self.most_parts
         parts = [(run, span.offset) for span in spans for run in overlap(runs, (span.indices,))]
         if len(parts) > most:  # too fine to see: one colour for each run
             parts = [(run, parts[0][1]) for run in runs[:: math.ceil(len(runs) / most)]]
         found = []
         for run, offset in parts:
-            extent = max(room * len(run) / length, 2)
+            extent = max(room * len(run) / length, 4)  # a sliver must still be seen
             start = min(room * run.start / length, room - extent)
             found.append(((start, start + extent), offset))
         return found

@@ -61,7 +61,7 @@ class Move:
         listed = [f"[{joined(group, ' ', 5)}]" for group in groups]
         if len(groups) <= 4 and all(len(group) <= 5 for group in groups):
             return " ".join(listed)
-        return f"{len(groups):,} of {counted(len(groups[0]), 'rank')}: {joined(listed, ' ', 3)}"
+        return f"{joined(listed, ' ', 3)}: {counted(len(groups), 'group')} of {len(groups[0]):,}"
 
     def to_json(self) -> dict[str, Any]:
         return {

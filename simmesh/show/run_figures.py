@@ -40,7 +40,8 @@ def traffic_figure(trace: Trace) -> Figure:
     sizes: dict[tuple[str, str], list[int]] = {}
     for call in trace.collectives:
         sizes.setdefault((call.mesh_dim or "", call.kind), []).append(call.bytes)
-    rows = [(*key, sum(sent), counted(len(sent), "call")) for key, sent in sorted(sizes.items())]
+    in_order = sorted(sizes, key=lambda key: (not key[0], key))
+    rows = [(*key, sum(sizes[key]), counted(len(sizes[key]), "call")) for key in in_order]
     return _bars(rows) if rows else text("no communication", "dim")
 
 
@@ -121,10 +122,11 @@ def _experts(routing: Routing, shown: list[int], height: float) -> Figure:
     name_width, lines = text(f"expert {shown[-1]}").width + 14, []
     for expert in shown:
         name = box(name_width, 20, _colour(expert), text(f"expert {expert}", svg.BLACK))
-        bars = [(loads[expert], _colour(expert)), (drops[expert], "bad")]
-        bar = row([_NOTHING, *(box(max(n * unit, 1), 10, c, radius=1) for n, c in bars if n)], 1)
+        kept, turned_away = loads[expert] * unit, drops[expert] * unit
+        bar = box(kept, 10, _colour(expert), radius=1).body
+        bar += _wire(f"M{kept:.1f} 5h{turned_away:.1f}", None).body * bool(turned_away)
         lost = text(f"+{drops[expert]:,} dropped" * bool(drops[expert]), "bad", 11)
-        lines.append(row([name, bar._replace(width=_BAR + 2), text(f"{loads[expert]:,}"), lost]))
+        lines.append(row([name, Figure(_BAR, 10, bar), text(f"{loads[expert]:,}"), lost]))
     experts, share = _spaced(lines, height), height / len(shown)
     homes = [
         (text(joined([f"r{rank}" for rank in ranks], " ", 4), bold=True), len(list(members)))
@@ -188,7 +190,7 @@ def error_map(findings: Sequence[Finding], mesh: ProcessMesh) -> Figure:
     corner = text("rank" if size == 1 else f"worst of {size} ranks from", "dim", 10)
     rows = [[corner, Figure(20 * len(bins) - 2, 14, ruler), _NOTHING]]
     for finding in findings:
-        name = text(shortened(finding.name, 40), "ink" if finding.ok else "bad", tip=finding.name)
+        name = text(shortened(finding.name, 64), "ink" if finding.ok else "bad", tip=finding.name)
         wrong = set() if finding.ok else set(finding.ranks or finding.rank_errors)
         cells = row([_cell(finding, members, wrong) for members in bins], 2)
         rows.append([name, cells, text(finding.cause or "", "dim" if finding.ok else "bad")])

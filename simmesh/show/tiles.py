@@ -17,7 +17,6 @@ COLOURS = (
     "#8ab8f0", "#f7b37a", "#8fd3a0", "#e9a0c8", "#c0aaf0", "#f0da78",
     "#7fd4d8", "#f29d94", "#c3d982", "#d4b896", "#a9b4d8", "#b9c4c0",
 )  # fmt: skip
-_LONGEST_LABEL = 30
 _MOST_PANELS = 4
 
 
@@ -50,11 +49,16 @@ def spans(layout: Layout, axis: int) -> list[Span]:
     return sorted(found, key=lambda span: span.indices.start) or [Span(range(0), 0)]
 
 
-def panels(layout: Layout, most_rows: int = 8, most_columns: int = 8) -> Iterator[Panel | None]:
+def panels(layout: Layout, most_columns: int, longest_label: int = 30) -> Iterator[Panel | None]:
     """The map. A tensor of fewer than two axes is drawn as one row."""
     axes = [spans(layout, axis) for axis in range(len(layout.shape))]
     *leading, all_rows, all_columns = [[Span(range(1), 0)]] * (2 - len(axes)) + axes
-    rows, columns = elide(all_rows, most_rows), elide(all_columns, most_columns)
+    rows = elide(all_rows, 8 if len(all_rows) <= 8 else 5)
+    columns = elide(all_columns, most_columns)
+
+    def tile(position: int) -> Tile:
+        return Tile(holders(layout, position, longest_label), colour(layout, position))
+
     for number in elide(range(math.prod(map(len, leading))), _MOST_PANELS):
         if number is None:
             yield None
@@ -65,15 +69,10 @@ def panels(layout: Layout, most_rows: int = 8, most_columns: int = 8) -> Iterato
             chosen.insert(0, axis[index])
         base = sum(span.offset for span in chosen)
         tiles = [
-            [_tile(layout, base + r.offset + c.offset) if r and c else None for c in columns]
-            for r in rows
+            [tile(base + r.offset + c.offset) if r and c else None for c in columns] for r in rows
         ]
         title = f"[{', '.join(map(str, chosen))}, :, :]" if chosen else ""
         yield Panel(title, rows, columns, tiles)
-
-
-def _tile(layout: Layout, position: int) -> Tile:
-    return Tile(holders(layout, position), colour(layout, position))
 
 
 def colour(layout: Layout, position: int) -> str:
@@ -84,33 +83,29 @@ def colour(layout: Layout, position: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
-def holders(layout: Layout, position: int) -> str:
+def holders(layout: Layout, position: int, longest: int) -> str:
     """`r0 = r1` for copies, `r0+r1` for terms, and `r0+r1 = r2+r3` for both."""
     mesh = layout.mesh
     copying = [dim for dim, placement in enumerate(layout.placements) if placement == R]
     steps = [range(0, mesh.shape[d] * mesh.strides[d], mesh.strides[d]) for d in copying]
     copies = [position + sum(offsets) for offsets in product(*steps)]
-    for most in (4, 3):
-        names = [
-            "..." if at is None else _terms(layout, at, layout.partials, most)
-            for at in elide(copies, most)
-        ]
-        if len(label := " = ".join(names)) <= _LONGEST_LABEL:
-            return label
+    names = [
+        "..." if at is None else _terms(layout, at, layout.partials) for at in elide(copies, 4)
+    ]
+    if len(label := " = ".join(names)) <= longest:
+        return label
     others = len(copies) * math.prod(mesh.shape[dim] for dim, _ in layout.partials) - 1
     return f"r{mesh.ranks[position]} and {others:,} more"
 
 
-def _terms(layout: Layout, at: int, partials: tuple[tuple[int, str], ...], most: int) -> str:
+def _terms(layout: Layout, at: int, partials: tuple[tuple[int, str], ...]) -> str:
     mesh = layout.mesh
     if not partials:
         return f"r{mesh.ranks[at]}"
     dim, kind = partials[0]
     terms = [
-        "..."
-        if index is None
-        else _terms(layout, at + index * mesh.strides[dim], partials[1:], most)
-        for index in elide(range(mesh.shape[dim]), most)
+        "..." if index is None else _terms(layout, at + index * mesh.strides[dim], partials[1:])
+        for index in elide(range(mesh.shape[dim]), 4)
     ]
     return "+".join(terms) if kind == "sum" else f"{kind}({','.join(terms)})"
 

@@ -1,0 +1,82 @@
+"""Draw every picture of the docs again, with simmesh's own drawing code."""
+
+from pathlib import Path
+
+import numpy as np
+
+import simmesh as sm
+from simmesh.layout import Layout
+from simmesh.show import layout_figures, run_figures, svg, tiles
+
+FOLDER = Path(__file__).parent / "pictures"
+DUMP = Path(__file__).resolve().parents[2] / "golden" / "dumps" / "sp_norm_grad_unreduced"
+
+
+def explain(shape, mesh, *placements, dtype="float32"):
+    """What `simmesh explain --svg` draws."""
+    layouts = [Layout(sm.ProcessMesh.parse(mesh), each, shape) for each in placements]
+    draw = layout_figures.layout_figure if len(layouts) == 1 else layout_figures.reshard_figure
+    return draw(*layouts, np.dtype(dtype))
+
+
+def routing():
+    """The layer of lesson 7."""
+    sm.seed(0)
+    gate = sm.moe.TopKGate(8, num_expert=4, topk=1, capacity_factor=1.0)
+    layer = sm.moe.MoELayer(8, [sm.nn.Linear(8, 8) for _ in range(4)], gate)
+    sm.ExpertParallel("ep").apply(layer, sm.ProcessMesh.parse("ep=2"))
+    layer(np.random.default_rng(0).standard_normal((12, 8), dtype=np.float32))
+    return run_figures.routing_figure(layer.routing)
+
+
+def zero():
+    """What rank 0 holds after a step of lesson 6's model, at each stage."""
+
+    def memory(stage):
+        def build(mesh):
+            model = sm.nn.Sequential(*(sm.nn.Linear(32, 32, bias=False) for _ in range(2)))
+            optimizer = sm.optim.AdamW(0.01, model.parameters())
+            sm.parallelize(model, optimizer, mesh, dp_config={"sharding_level": stage})
+            loader = sm.shard_dataloader([np.ones((8, 32), np.float32)], mesh, shard_dims="dp")
+            return sm.Scenario(model, optimizer, loader, lambda net, x: net(x).mean())
+
+        return [held[0] for held in sm.verify(build, "dp=4").memory.values()]
+
+    rows = []
+    for stage, sizes in enumerate(map(memory, range(4))):
+        bars = [svg.box(n / 80, 22, c) for n, c in zip(sizes, tiles.COLOURS, strict=False)]
+        total = svg.text(f" {sum(sizes):,} bytes", "dim")
+        rows.append([svg.text(f"stage {stage}"), svg.row([*bars, total], 2)])
+    samples = [svg.box(12, 12, colour, radius=2) for colour in tiles.COLOURS]
+    key = svg.key(*zip(samples, ["weights", "gradients", "optimizer state"], strict=False))
+    return svg.titled("What one of 4 ranks holds", svg.grid(rows, 12, 6, "<"), key)
+
+
+def error_map():
+    report = sm.check(DUMP / "reference.pt", DUMP / "ranks", layout=DUMP / "layout.toml")
+    return run_figures.error_map(report.tensors, report.mesh)
+
+
+def pictures():
+    """Each file's name, and its text."""
+    figures = {
+        "mesh": layout_figures.mesh_figure(sm.ProcessMesh.parse("dp=2,tp=3")),
+        "tiles": explain((4, 6), "dp=2,tp=3", "S0,S1", dtype="int64"),
+        "uneven": explain((5, 6), "dp=4", "S0"),
+        "split_factor": explain((4, 12), "tp=2", "S1/3"),
+        "all_gather": explain((8, 8), "tp=4", "S0", "R"),
+        "all_to_all": explain((8, 8), "tp=4", "S0", "S1"),
+        "reduce_scatter": explain((8, 8), "tp=4", "P", "S0"),
+        "gradient": explain((2, 1), "dp=2", "P", "S0", dtype="float64"),
+        "sequence": explain((2, 8, 16), "mp=4", "P", "S1"),
+        "three_axes": explain((4, 6, 8), "dp=2,tp=3", "S0,S1"),
+        "zero": zero(),
+        "routing": routing(),
+        "error_map": error_map(),
+    }
+    return {f"{name}.svg": svg.document(f, name.replace("_", " ")) for name, f in figures.items()}
+
+
+if __name__ == "__main__":
+    for name, picture in pictures().items():
+        (FOLDER / name).write_text(picture, encoding="utf-8")
