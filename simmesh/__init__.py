@@ -36,7 +36,8 @@ from simmesh.tensor.random import dropout, seed
 from simmesh.tensor.submesh import moe_global_mesh_tensor, moe_sub_mesh_tensors
 
 if TYPE_CHECKING:
-    from simmesh import models, moe, nn, optim, testing
+    from simmesh import models, moe, nn, optim
+    from simmesh import testing as testing
     from simmesh.oracle.compare import assert_matches
     from simmesh.oracle.pretrained import load_pretrained
     from simmesh.oracle.recorder import Recorder
@@ -94,7 +95,9 @@ _LAZY = {
         "SequenceParallelBegin SequenceParallelDisable SequenceParallelEnable SequenceParallelEnd"
     ),
     "parallel.sharding": "ShardingStage1 ShardingStage2 ShardingStage3 shard_optimizer",
-    "parallel.tensor_parallel": "ColWiseParallel PrepareLayerInput PrepareLayerOutput RowWiseParallel",
+    "parallel.tensor_parallel": (
+        "ColWiseParallel PrepareLayerInput PrepareLayerOutput RowWiseParallel"
+    ),
 }
 
 

@@ -43,14 +43,27 @@ class Spread:
 
     def over(self, varying: int) -> Spread:
         """The same mesh, varying along other dims."""
-        return self if varying == self.varying else _spread(self.mesh, varying, self.world)
+        if varying == self.varying:
+            return self
+        return _spread(self.mesh, self.mesh.dim_names, varying, self.world)
 
 
-_spread = lru_cache(maxsize=4096)(Spread)
+@lru_cache(maxsize=4096)
+def _spread(mesh: ProcessMesh, names: tuple[str, ...], varying: int, job: World) -> Spread:
+    """Equal meshes may have other names, and the trace must show the right ones."""
+    return Spread(mesh, varying, job)
 
 
 def spread(mesh: ProcessMesh, varying: int) -> Spread:
-    return _spread(mesh, varying, world())
+    return _spread(mesh, mesh.dim_names, varying, world())
+
+
+def held_whole(other: Spread) -> Spread:
+    """The same blocks, in a job of one process, which therefore holds them all."""
+    return _spread(other.mesh, other.mesh.dim_names, other.varying, _ONE_PROCESS)
+
+
+_ONE_PROCESS = World()
 
 
 def every_rank(mesh: ProcessMesh) -> Spread:

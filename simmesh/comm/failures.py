@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import math
 import pickle
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -123,10 +124,15 @@ def _leave() -> None:
     """Tell the others that this script is over; MPI's own exit would wait for them for ever."""
     error = getattr(sys, "last_value", None)
     mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
+    if (mpi and mpi.Is_finalized()) or isinstance(error, launcher.LauncherError):
         return
-    if not has_started() and (error is None or isinstance(error, launcher.LauncherError)):
-        return
+    if not has_started():
+        if error is None:
+            return
+        # The others may be waiting for MPI to start. If they never start it, the alarm ends us.
+        signal.alarm(int(_GRACE_SECONDS))
+        world()
+        signal.alarm(0)
     if error is None:
         settle(SCRIPT, "has exited", None, wait=math.inf)
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import faulthandler
 import os
 from typing import Any
 
@@ -24,8 +25,10 @@ def launched_size() -> int | None:
     return next((int(size) for size in sizes if size.isdigit()), None)
 
 
-def start_mpi(size: int) -> Any:
+def start_mpi(size: int, wait: float) -> Any:
     """MPI's world communicator, checked against the `size` that the launcher announced."""
+    # MPI's start waits for every process, and holds the GIL, so only this watchdog can end it.
+    faulthandler.dump_traceback_later(wait, exit=True, file=2)
     try:
         from mpi4py import MPI
         from mpi4py.util import pkl5
@@ -34,6 +37,8 @@ def start_mpi(size: int) -> Any:
             f"an MPI launcher started {size} processes, but mpi4py cannot load an MPI library "
             f"({str(error).splitlines()[0]}). Load your cluster's, or `pip install mpich`"
         ) from None
+    finally:
+        faulthandler.cancel_dump_traceback_later()
     if MPI.COMM_WORLD.size != size:
         raise LauncherError(
             f"the MPI launcher started {size} processes, but the library that mpi4py loaded "

@@ -118,7 +118,9 @@ def world() -> World:
     global _current
     if _current is None:
         size = launcher.launched_size() or 1
-        _current = World(launcher.start_mpi(size) if size > 1 else None)
+        _current = World(
+            launcher.start_mpi(size, min(max(timeout(), 30), 1e6)) if size > 1 else None
+        )
         launcher.use_one_blas_thread()
     return _current
 

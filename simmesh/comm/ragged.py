@@ -85,4 +85,5 @@ def _starts(sizes: Counts) -> Counts:
 
 def _indices(starts: Counts, sizes: Counts) -> Counts:
     """The rows of these segments, one segment after another."""
-    return np.repeat((starts - _starts(sizes)).ravel(), sizes.ravel()) + np.arange(sizes.sum())
+    shifts: Counts = np.repeat((starts - _starts(sizes)).ravel(), sizes.ravel())
+    return shifts + np.arange(len(shifts), dtype=np.int64)

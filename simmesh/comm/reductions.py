@@ -39,7 +39,7 @@ def reduce_terms(terms: Sequence[Array], reduce_type: str) -> Array:
     combine = _UFUNCS[reduce_type]
     total = combine(first, terms[1])
     for term in terms[2:]:
-        total = combine(total, term, total) if total.ndim else combine(total, term)
+        total = combine(total, term, out=total) if total.ndim else combine(total, term)
     return total
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from simmesh.comm.blocks import Blocks, Spread
+from simmesh.comm.blocks import Blocks, Spread, held_whole
 from simmesh.comm.device import Array, is_on_gpu, to_gpu, to_host
-from simmesh.comm.processes import Call
+from simmesh.comm.processes import Call, world
 
 T = TypeVar("T")
 
@@ -61,6 +62,31 @@ def look(call: Call, blocks: Blocks, positions: Sequence[int]) -> list[Array]:
         return blocks.arrays * len(positions)
     wants: list[Want] = [(position, None) for position in positions]
     return fetch(call, blocks, [wants] * blocks.spread.world.size)
+
+
+def look_at_all(call: Call, many: Sequence[Blocks]) -> list[Blocks]:
+    """Copies of all these tensors' blocks, in one round. Looking at a copy needs no round."""
+    here = world()
+    if here.size == 1:
+        return list(many)
+    outbox = [
+        {
+            (n, block): _pack(blocks.at(block))
+            for n, blocks in enumerate(many)
+            for block in blocks.spread.slots
+            if blocks.spread.world is here and blocks.spread.process_at(block) == here.index
+            if block not in blocks.spread.held_by[process]
+        }
+        for process in range(here.size)
+    ]
+    received = {
+        key: array for parcel in here.exchange(call, outbox) for key, array in parcel.items()
+    }
+
+    def block_at(n: int, block: int) -> Array:
+        return many[n].at(block) if block in many[n].spread.slots else _unpack(received[n, block])
+
+    return [Blocks.build(held_whole(b.spread), partial(block_at, n)) for n, b in enumerate(many)]
 
 
 def share(call: Call, spread: Spread, values: Sequence[T]) -> list[T]:

@@ -113,7 +113,7 @@ class Layout:
     def placing(self, dim: int, placement: Placement) -> Layout:
         """This layout with one mesh dim changed. A new Shard cuts inside those already there."""
         axes = [[s for s in splits if s.mesh_dim != dim] for splits in self.all_splits()]
-        others = [p if isinstance(p, Partial) else R for p in self.placements]
+        others: list[Placement] = [p if isinstance(p, Partial) else R for p in self.placements]
         others[dim] = R if isinstance(placement, Shard) else placement
         if isinstance(placement, Shard):
             alone = [placement if d == dim else R for d in range(self.mesh.ndim)]
@@ -127,7 +127,7 @@ class Layout:
 
     def reduced(self) -> Layout:
         """This layout with Replicate in place of every Partial."""
-        if not any([isinstance(p, Partial) for p in self.placements]):
+        if Partial not in map(type, self.placements):
             return self
         whole = [R if isinstance(p, Partial) else p for p in self.placements]
         return Layout(self.mesh, whole, self.shape)

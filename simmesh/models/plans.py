@@ -23,8 +23,8 @@ def llama_config(
     dims = mesh.dim_names
     if unknown := [name for name in dims if name not in ("dp", "mp", "pp", "ep")]:
         raise LayoutError(
-            f"Llama's plan has no use for the dim {unknown[0]!r} of {mesh}: name the dims dp (data), "
-            "mp (tensor), pp (pipeline) and ep (experts)"
+            f"Llama's plan has no use for the dim {unknown[0]!r} of {mesh}: name the dims "
+            "dp (data), mp (tensor), pp (pipeline) and ep (experts)"
         )
     for wanted, dim, what in (
         (sequence_parallel, "mp", "sequence parallelism"),

@@ -245,7 +245,8 @@ class TopKGate(NaiveGate):
             weights = SCORES_OF(scores, chosen)
         if self.renormalize == "before_drop":
             weights = _normalized(weights)
-        kept = chosen if self.capacity_factor is None else self._prune(chosen, weights)
+        factor = self.capacity_factor
+        kept = chosen if factor is None else self._prune(chosen, weights, factor)
         if self.renormalize == "after_drop":
             weights = _normalized(where(kept == DROPPED, 0, weights))
         if self.balance_loss:
@@ -257,21 +258,21 @@ class TopKGate(NaiveGate):
             )
         return weights, kept
 
-    def _prune(self, chosen: Tensor, weights: Tensor) -> Tensor:
+    def _prune(self, chosen: Tensor, weights: Tensor, factor: float) -> Tensor:
         if self.capacity_scope == "shared":
             tokens = self.world_size * self._owners_tokens(chosen)[None]
         else:
             sizes = group_sizes(chosen.size // self.top_k, self.world_size)
             tokens = np.repeat(sizes[:, None], self.tot_expert, 1)
         even_share = tokens * self.top_k / self.tot_expert
-        capacity = np.maximum(_slots(even_share * self.capacity_factor), self.min_capacity)
+        capacity = np.maximum(_slots(even_share * factor), self.min_capacity)
         if self.drop_policy == "score":
             return drop_by_score(chosen, self.basis(weights), capacity)
         return drop_by_position(chosen, capacity)
 
 
 def _slots(amount: np.ndarray) -> Table:
-    return np.ceil(np.minimum(amount, 2.0**62)).astype(np.int64)
+    return np.array(np.ceil(np.minimum(amount, 2.0**62)), np.int64)
 
 
 def _normalized(scores: Tensor) -> Tensor:

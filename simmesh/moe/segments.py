@@ -103,7 +103,7 @@ class Segments:
             block, (held, experts) = decided.blocks.at(position), decided.layout.runs_at(position)
             first, ids = held[0].start, to_array(experts)
             whole = len(block) == table.shape[0]
-            result = np.zeros_like(block)
+            result: Table = np.zeros_like(block)
             for group in self._rows_of_group if whole else [s.group for s in self.at(position)]:
                 rows = [row - first for row in self._rows_of_group[group]]
                 result[rows] = rule(block[rows], group, ids)

@@ -15,10 +15,10 @@ from simmesh.tensor.tensor import Tensor, as_tensor
 
 def mse_loss(prediction: Tensor, label: Any) -> Tensor:
     """The mean of the squared errors over all elements."""
-    label = as_tensor(label)
-    if label.shape != prediction.shape:
-        raise ValueError(f"mse_loss needs one shape, but got {prediction} and {label}")
-    return ((prediction - label) ** 2).mean()
+    target = as_tensor(label)
+    if target.shape != prediction.shape:
+        raise ValueError(f"mse_loss needs one shape, but got {prediction} and {target}")
+    return ((prediction - target) ** 2).mean()
 
 
 def cross_entropy(logits: Tensor, labels: Any, ignore_index: int = -100) -> Tensor:

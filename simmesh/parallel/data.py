@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def shard_dataloader(
     order of `input_keys`, for a dict) has its own mesh and dims; of just two, the last field
     takes the second, as labels do in a pipeline.
     """
-    listed = [as_mesh(m) for m in (meshes if isinstance(meshes, list | tuple) else [meshes])]
+    listed = list(map(as_mesh, [meshes] if isinstance(meshes, ProcessMesh | str) else meshes))
     one_each = len(listed) > 1 and isinstance(shard_dims, list | tuple)
     dims: Any = shard_dims if one_each else [shard_dims] * len(listed)
     if len(dims) != len(listed) or not listed:
@@ -75,9 +76,9 @@ class _ShardedLoader:
         return len(self.batches)
 
     def _shard(self, batch: Any) -> Any:
-        if len(self.targets) == 1 or not isinstance(batch, Mapping | tuple | list):
+        named, listed = isinstance(batch, Mapping), isinstance(batch, tuple | list)
+        if len(self.targets) == 1 or not (named or listed):
             return shard_batch(batch, *self.targets[0])
-        named = isinstance(batch, Mapping)
         keys = list(self.input_keys or batch) if named else list(range(len(batch)))
         targets = self.targets
         if len(targets) == 2:
@@ -158,7 +159,7 @@ def _cut(batch: Any, parts: int) -> list[Any]:
     rows = [chunk(range(_rows(batch)), parts, index) for index in range(parts)]
     wholes = {id(t): t.numpy() for _, t in named_leaves(batch) if isinstance(t, Tensor)}
 
-    def piece(leaf: Any, picked: range) -> Any:
+    def piece(picked: range, leaf: Any) -> Any:
         if not _has_rows(leaf):
             return leaf
         if not isinstance(leaf, Tensor) or leaf.requires_grad:
@@ -167,4 +168,4 @@ def _cut(batch: Any, parts: int) -> list[Any]:
         layout = Layout(leaf.value.mesh, leaf.placements, array.shape)
         return Tensor(DistArray.distribute(to_gpu(array) if leaf.value.on_gpu else array, layout))
 
-    return [map_leaves(lambda leaf, r=r: piece(leaf, r), batch) for r in rows if r]  # type: ignore[misc]
+    return [map_leaves(partial(piece, picked), batch) for picked in rows if picked]

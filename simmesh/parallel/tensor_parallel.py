@@ -82,7 +82,7 @@ class RowWiseParallel(Plan):
             return map_tensors(lambda x: placed(x, home, self.mesh_dim, features), args)
 
         def reduce(y: Tensor) -> Tensor:
-            """Megatron's g: an all-reduce, or a reduce-scatter on the way to sequence parallelism."""
+            """Megatron's g: an all-reduce; under sequence parallelism, a reduce-scatter."""
             axis_for = regions.told(regions.SEQUENCE_AXIS, self.mesh_dim)
             axis = axis_for(y) if axis_for else None
             return placed(y, mesh, self.mesh_dim, R if axis is None else Shard(axis))
@@ -107,14 +107,14 @@ class _Prepare(Plan):
 
 
 class PrepareLayerInput(_Prepare):
-    """`fn(process_mesh=mesh)` returns a hook, `hook(layer, args)`, that may return new arguments."""
+    """`fn(process_mesh=mesh)` returns `hook(layer, args)`, which may return new arguments."""
 
     def attach(self, layer: Layer, mesh: ProcessMesh) -> None:
         layer.register_forward_pre_hook(self.hook(mesh))
 
 
 class PrepareLayerOutput(_Prepare):
-    """`fn(process_mesh=mesh)` returns `hook(layer, args, output)`, which may return a new output."""
+    """`fn(process_mesh=mesh)` returns `hook(layer, args, output)`, which may return an output."""
 
     def attach(self, layer: Layer, mesh: ProcessMesh) -> None:
         layer.register_forward_post_hook(self.hook(mesh))

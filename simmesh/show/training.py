@@ -48,8 +48,8 @@ def _sections(report: Report) -> Iterator[RenderableType]:
     if report.memory:
         yield _memory(report)
     for layer, load in report.routing.items():
-        rows = [(str(e), f"{n:,}", f"{load.drops[e]:,}") for e, n in enumerate(load.tokens)]
-        yield _table([f"expert of {layer or 'the model'}", ">tokens", ">dropped"], rows)
+        loads = [(str(e), f"{n:,}", f"{load.drops[e]:,}") for e, n in enumerate(load.tokens)]
+        yield _table([f"expert of {layer or 'the model'}", ">tokens", ">dropped"], loads)
     if report.tie_flips:
         yield plain(f"Routes that flipped within rounding, and were followed: {report.tie_flips}")
     if report.not_compared:
@@ -58,12 +58,12 @@ def _sections(report: Report) -> Iterator[RenderableType]:
 
 
 def _steps(report: Report) -> Table:
-    rows = []
+    rows: list[Sequence[str | Text]] = []
     for step, worst in enumerate(report.worst):
         error = f"{worst.error:.1e}" if math.isfinite(worst.error) else "-"
         verdict = Text("ok", "green") if worst.ok else Text("differs", "red")
         losses = (f"{values[step]:.8g}" for values in (report.losses, report.reference_losses))
-        rows.append((str(step), *losses, error, f"{worst.tolerance:.1e}", verdict))
+        rows.append([str(step), *losses, error, f"{worst.tolerance:.1e}", verdict])
     return _table(
         [">step", ">loss", ">one-rank loss", ">worst error", ">tolerance", "verdict"], rows
     )

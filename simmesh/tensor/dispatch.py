@@ -49,7 +49,7 @@ class Op:
     def __call__(self, *operands: Tensor, **settings: Any) -> Tensor:
         values = [t.value if t.layout_in_use is None else t.in_use() for t in operands]
         plan = _plan(self, tuple([(v.layout, v.dtype) for v in values]), tuple(settings.items()))
-        on_gpu = any([v.on_gpu for v in values])
+        on_gpu = True in [v.on_gpu for v in values]
         inputs = [
             (v if target is None else redistribute(v, target)).on_device(on_gpu).blocks
             for v, target in zip(values, plan.moves, strict=True)
@@ -63,6 +63,8 @@ class Op:
         if autograd.recording and plan.differentiable:
             needed = [n for n in plan.differentiable if operands[n].requires_grad]
             if needed:
+                if plan.dtype.kind == "c":
+                    raise ValueError(f"{self.name} is complex here, and has no gradient: detach()")
                 backward = partial(_backward, plan, needed, out, inputs)
                 result.come_from(autograd.Node([operands[n] for n in needed], backward))
         return result
@@ -184,8 +186,6 @@ def _backward(
 
 @lru_cache(maxsize=8192)
 def _backward_plan(plan: _Plan, arriving: Layout) -> tuple[Layout, list[Layout], dict[int, Kernel]]:
-    if plan.dtype.kind == "c":
-        raise ValueError(f"{plan.op.name} has a complex result, and only real ops have gradients")
     cotangent, layouts = rules.gradient_layouts(plan.operands, plan.result, arriving)
     kernels = {}
     for n in plan.differentiable:

@@ -1,4 +1,4 @@
-"""Move a DistArray to another layout: the planner's steps on one mesh, or a transfer between two."""
+"""Move a DistArray to another layout: by the planner's steps, or by a transfer between meshes."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def _change_mesh(value: DistArray, target: Layout) -> DistArray:
     if target.mesh is NO_MESH:
         whole = redistribute(value, Layout.replicated(source.mesh, source.shape)).numpy()
         return DistArray.without_mesh(to_gpu(whole) if value.on_gpu else whole)
-    if source.mesh.shape == target.mesh.shape and source.placements == target.placements:
-        if source.partials or source.mesh.positions.keys().isdisjoint(target.mesh.ranks):
-            return send_by_position(value, target)
+    alike = source.mesh.shape == target.mesh.shape and source.placements == target.placements
+    if alike and (source.partials or source.mesh.positions.keys().isdisjoint(target.mesh.ranks)):
+        return send_by_position(value, target)
     return transfer(redistribute(value, source.reduced()), target.reduced())

@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from simmesh.comm.reductions import is_float
+from simmesh.comm.transport import look_at_all
 from simmesh.layout import NO_MESH, Layout, ProcessMesh
 from simmesh.oracle.compare import Context, Finding, compare
 from simmesh.oracle.precision import lowest, precision_of
 from simmesh.oracle.training.run import Step
 from simmesh.tensor import Tensor
+from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.ops.shaping import concatenate
 from simmesh.tensor.redistribute import redistribute
 
@@ -39,18 +41,38 @@ def on_mesh(tensor: Tensor, mesh: ProcessMesh) -> Tensor:
     return Tensor(redistribute(tensor.value, Layout.replicated(mesh, tensor.shape)))
 
 
+def _seen(pairs: Sequence[Pair], mesh: ProcessMesh) -> list[Pair]:
+    """The pairs, with copies of their tensors that this process holds whole."""
+    values = [pair.reference.value for pair in pairs]
+    values += [on_mesh(p.parallel, mesh).value for p in pairs if p.parallel is not None]
+    blocks = look_at_all(("the comparison of", len(values), "tensors"), [v.blocks for v in values])
+    copies = [Tensor(v.holding(v.layout, b)) for v, b in zip(values, blocks, strict=True)]
+    ours = iter(copies[len(pairs) :])
+    return [
+        pair._replace(parallel=None if pair.parallel is None else next(ours), reference=reference)
+        for pair, reference in zip(pairs, copies, strict=False)
+    ]
+
+
 class Judge:
     """Compares one group of pairs in order. Their rounding and their sizes set the tolerances."""
 
     def __init__(
         self, pairs: Sequence[Pair], mesh: ProcessMesh, may_transpose: bool = False
     ) -> None:
-        self.pairs, self._mesh, self._may_transpose = pairs, mesh, may_transpose
+        self.pairs = pairs = _seen(pairs, mesh)
+        self._mesh, self._may_transpose = mesh, may_transpose
+        self._parallel = {p.name: p.parallel for p in pairs if p.parallel is not None}
         self._references = {pair.name: whole(pair.reference) for pair in pairs}
         dtypes = {
             t.dtype for pair in pairs for t in pair[2:] if t is not None and is_float(t.dtype)
         }
         self._context = Context(lowest(map(precision_of, dtypes)).name, references=self._references)
+
+    def parallel_value(self, name: str, like: Tensor) -> DistArray:
+        """The parallel run's side of a pair, laid out as another tensor is."""
+        value = DistArray.distribute(whole(self._parallel[name]), like.value.layout)
+        return value.astype(like.dtype).on_device(like.value.on_gpu)
 
     def findings(self) -> list[Finding]:
         return [self.finding(p.name, self._references[p.name], p.parallel) for p in self.pairs]

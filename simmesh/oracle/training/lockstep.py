@@ -10,7 +10,8 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Sequence
-from itertools import islice
+from dataclasses import replace
+from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,13 @@ from simmesh.comm.failures import together
 from simmesh.comm.tracing import trace
 from simmesh.layout import ProcessMesh, as_mesh
 from simmesh.oracle.finding import Finding
-from simmesh.oracle.training.judge import Judge, Pair, output_pairs, whole
+from simmesh.oracle.training.dumping import dump_step
+from simmesh.oracle.training.judge import Judge, Pair, output_pairs
 from simmesh.oracle.training.referee import TieReferee
-from simmesh.oracle.training.report import ExpertLoad, Mismatch, Report, bytes_by_rank
+from simmesh.oracle.training.report import ExpertLoad, Mismatch, Report
 from simmesh.oracle.training.run import Run, Step
 from simmesh.oracle.training.scenario import Build
 from simmesh.tensor import Tensor
-from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.placing import to_tensor
 
 
@@ -61,9 +62,12 @@ def verify(
         parallel = Run(lambda: build(mesh), seed, dtype, device)
         single = Run(lambda: (reference or build)(mesh.single()), seed, dtype, "cpu")
         both = _Lockstep(parallel, single, Report(name, mesh), dump)
-        both.compare_first_weights()
-        batches = zip(parallel.batches(bool(steps)), single.batches(bool(steps)), strict=False)
+        both.compare_weights("initial")
+        repeat = steps is not None
+        batches = zip_longest(parallel.batches(repeat), single.batches(repeat), fillvalue=both)
         for ours, theirs in islice(batches, steps) if both.report.ok else ():
+            if ours is both or theirs is both:
+                raise ValueError("the two runs have different numbers of batches")
             both.step(ours, theirs)
             if on_step:
                 on_step()
@@ -84,9 +88,12 @@ class _Lockstep:
         # Sequence-parallel plans swap two axes, and a reference written without them does not.
         self.may_transpose = _transposes(parallel) and not _transposes(single)
 
-    def compare_first_weights(self) -> None:
-        self._judge(Judge(self._weights("initial"), self.report.mesh))
-        self._adopt_weights()
+    def compare_weights(self, prefix: str, *before: Pair) -> None:
+        pairs = [Pair(f"{prefix}.{name}", _owner(name), *both) for name, *both in self.twins]
+        judge = Judge([*before, *pairs], self.report.mesh)
+        if not self._judge(judge):
+            for name, _, theirs in self.twins:
+                theirs.value = judge.parallel_value(f"{prefix}.{name}", like=theirs)
 
     def step(self, ours: Any, theirs: Any) -> None:
         report = self.report
@@ -109,7 +116,7 @@ class _Lockstep:
             self.parallel.update()
         if self.index == 0:
             report.trace.collectives = passes.collectives + update.collectives
-            self._measure_memory()
+            report.memory = self.parallel.memory(report.mesh)
         if report.ok:
             self._compare_updates()
         report.worst.append(max(report.findings, key=_closeness))
@@ -120,51 +127,30 @@ class _Lockstep:
         joined = self.parallel.scenario.micro_batches != self.single.scenario.micro_batches
         outputs, self.report.not_compared = output_pairs(parallel, single, joined)
         loss = Pair("loss", "", parallel.loss, single.loss)
-        order = {leaf: n for n, leaf in enumerate(parallel.backward_order)}
+        reached = {leaf: n for n, leaf in enumerate(parallel.backward_order)}
+        twins = sorted(self.twins, key=lambda twin: reached.get(twin[1], math.inf))
         gradients = [
             Pair(f"grad.{name}", _owner(name), ours.grad, _gradient_or_zero(theirs))
-            for name, ours, theirs in sorted(
-                self.twins, key=lambda twin: order.get(twin[1], math.inf)
-            )
+            for name, ours, theirs in twins
             if ours.grad is not None or theirs.grad is not None
         ]
-        outputs = [p._replace(name=f"{p.name}.output") if p.name == "loss" else p for p in outputs]
         judge = Judge([*outputs, loss, *gradients], self.report.mesh, self.may_transpose)
-        wrong = self._judge(judge)
-        if wrong and wrong[0].name.startswith("grad.") and self.report.first:
+        wrong, first = self._judge(judge), self.report.first
+        if first and first.name.startswith("grad."):
             culprit = judge.culprit(parallel, single, {pair.layer for pair in wrong})
-            self.report.first = Mismatch(
-                self.index, culprit or wrong[0].layer, self.report.first.finding
-            )
+            self.report.first = replace(first, layer=culprit or first.layer)
         if self.dump is not None and self.index == 0:
-            from simmesh.oracle.training.dumping import dump_step
-
             dump_step(self.dump, judge.pairs, self.report.mesh, self.parallel.scenario.export)
+        for name, ours, theirs in twins if not wrong else []:
+            if ours.grad is not None:
+                theirs.grad = Tensor(judge.parallel_value(f"grad.{name}", like=theirs))
 
     def _compare_updates(self) -> None:
-        for _, ours, theirs in self.twins:
-            if ours.grad is not None:
-                theirs.grad = Tensor(_laid_out_like(theirs, ours.grad))
         self.single.update()
-        ours_norm, their_norm = (
-            getattr(run.scenario.optimizer.grad_clip, "norm", None)
-            for run in (self.parallel, self.single)
-        )
         # AdamW all but ignores the scale of its gradients, so a wrong norm must be seen directly.
-        norms = (
-            []
-            if ours_norm is None or their_norm is None
-            else [Pair("clip_norm", "", ours_norm, their_norm)]
-        )
-        self._judge(Judge([*norms, *self._weights("weight")], self.report.mesh))
-        self._adopt_weights()
-
-    def _weights(self, prefix: str) -> list[Pair]:
-        return [Pair(f"{prefix}.{name}", _owner(name), *tensors) for name, *tensors in self.twins]
-
-    def _adopt_weights(self) -> None:
-        for _, ours, theirs in self.twins if self.report.ok else []:
-            theirs.value = _laid_out_like(theirs, ours)
+        ours, theirs = self.parallel.clip_norm, self.single.clip_norm
+        norms = [] if ours is None or theirs is None else [Pair("clip_norm", "", ours, theirs)]
+        self.compare_weights("weight", *norms)
 
     def _judge(self, judge: Judge) -> list[Pair]:
         """Add the findings to the report, and return the pairs that differ."""
@@ -185,20 +171,6 @@ class _Lockstep:
                 loads.append((np.array(before.tokens), np.array(before.drops)))
             self.report.routing[layer] = ExpertLoad(*np.sum(loads, axis=0).tolist())
 
-    def _measure_memory(self) -> None:
-        parameters, state = (
-            self.parallel.parameters.values(),
-            self.parallel.scenario.optimizer.state,
-        )
-        kinds = {
-            "parameters": list(parameters),
-            "gradients": [p.grad for p in parameters if p.grad is not None],
-            "optimizer": [tensor for held in state.values() for tensor in held.values()],
-        }
-        self.report.memory = {
-            k: bytes_by_rank(tensors, self.report.mesh) for k, tensors in kinds.items()
-        }
-
 
 def _twins(
     ours: dict[str, Tensor], theirs: dict[str, Tensor]
@@ -216,11 +188,6 @@ def _twins(
         f"{sorted(ours.keys() - theirs.keys())}, only the one-rank one "
         f"{sorted(theirs.keys() - ours.keys())}. The model's size must not depend on the mesh"
     )
-
-
-def _laid_out_like(model: Tensor, source: Tensor) -> DistArray:
-    value = DistArray.distribute(whole(source), model.value.layout)
-    return value.astype(model.dtype).on_device(model.value.on_gpu)
 
 
 def _gradient_or_zero(parameter: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from simmesh.tensor import Tensor
 
 @dataclass(frozen=True)
 class Mismatch:
-    """The first tensor that differs. `layer` made it, or first spoilt the gradient that led to it."""
+    """The first tensor that differs. `layer` made it, or spoilt the gradient that led to it."""
 
     step: int
     layer: str

@@ -14,10 +14,12 @@ import numpy as np
 
 from simmesh.comm.processes import world
 from simmesh.comm.reductions import is_float
+from simmesh.layout import ProcessMesh
 from simmesh.moe import MoELayer, NaiveGate, Routing
 from simmesh.nn import Layer
 from simmesh.optim import LinearWarmup
 from simmesh.optim.optimizers import Optimizer
+from simmesh.oracle.training.report import bytes_by_rank
 from simmesh.oracle.training.scenario import Scenario
 from simmesh.parallel.data import pending_gradients
 from simmesh.tensor import Tensor, random
@@ -25,6 +27,7 @@ from simmesh.tensor.nested import dotted, map_leaves, named_leaves
 from simmesh.tensor.tensor import as_dtype
 
 OUTPUT = "output"  # the name of the whole model's
+_TAKEN = ("", "loss", OUTPUT)
 
 Referee = Callable[[str, NaiveGate, Tensor], Tensor]
 
@@ -95,7 +98,7 @@ class Run:
 
     def _converted(self, leaf: Any) -> Any:
         cast = self._dtype is not None and hasattr(leaf, "dtype") and is_float(leaf.dtype)
-        dtype = as_dtype(self._dtype) if cast else None
+        dtype = as_dtype(self._dtype) if self._dtype and cast else None
         if not isinstance(leaf, Tensor):
             return leaf.astype(dtype) if cast else leaf
         value = leaf.value if dtype is None else leaf.value.astype(dtype)
@@ -139,6 +142,18 @@ class Run:
         if isinstance(optimizer.learning_rate, LinearWarmup):
             optimizer.learning_rate.step()
 
+    @property
+    def clip_norm(self) -> Tensor | None:
+        return getattr(self.scenario.optimizer.grad_clip, "norm", None)
+
+    def memory(self, mesh: ProcessMesh) -> dict[str, dict[int, int]]:
+        parameters, states = self.parameters.values(), self.scenario.optimizer.state.values()
+        return {
+            "parameters": bytes_by_rank(parameters, mesh),
+            "gradients": bytes_by_rank((p.grad for p in parameters if p.grad is not None), mesh),
+            "optimizer": bytes_by_rank((t for state in states for t in state.values()), mesh),
+        }
+
     def clear_grad(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
@@ -155,7 +170,7 @@ class Run:
         def leave(name: str, layer: Layer, args: tuple[Any, ...], output: Any) -> None:
             if world().inside_rank:
                 return
-            found = _retained(output, name or OUTPUT)
+            found = _retained(output, dotted(name, OUTPUT) if name in _TAKEN else name)
             open_calls.pop().outputs = [tensor for _, tensor in found]
             step.outputs += [(name, key, tensor) for key, tensor in found]
             if isinstance(layer, MoELayer) and layer.routing:

@@ -1,0 +1,153 @@
+"""Whole jobs, launched as users launch them."""
+
+import json
+import textwrap
+
+import pytest
+
+from tests.support import launch
+
+pytestmark = pytest.mark.one_process
+
+START = """
+import os, sys, time
+import numpy as np
+import simmesh as sm
+t = sm.shard_tensor(np.ones((4, 4)), "x=3", "S0")
+me = sm.process_index()
+"""
+
+
+def script(source, processes=3, **environment):
+    return launch("-c", START + textwrap.dedent(source), processes=processes, **environment)
+
+
+def test_verify_prints_the_same_on_any_number_of_processes():
+    arguments = ["-m", "simmesh", "verify", "ep", "ep-shared", "moe-gshard", "--json"]
+    results = {n: json.loads(launch(*arguments, processes=n).stdout) for n in (None, 3, 4)}
+    assert [result["processes"] for result in results.values()] == [1, 3, 4]
+    assert (
+        results[None]["ok"]
+        and results[None]["scenarios"] == results[3]["scenarios"] == results[4]["scenarios"]
+    )
+
+
+def test_large_sums_keep_their_bits_and_mpi_starts_only_under_a_launcher():
+    source = """
+    import hashlib
+    rng, mesh = np.random.default_rng(0), "dp=3,mp=2 [5,0,3,1,4,2]"
+    x = sm.shard_tensor(rng.random((300, 700), "f"), mesh, "S0,S1", requires_grad=True)
+    y = sm.reshard((x.T @ x).T, mesh, "S1,R")
+    (y.sum(0) @ sm.reshard(y, mesh, "R,S0/2")).sum().backward()
+    bits = hashlib.sha1(y.numpy().tobytes() + x.grad.numpy().tobytes()).hexdigest()
+    me or print(bits, *{"mpi4py", "ml_dtypes", "rich"} & set(sys.modules))
+    """
+    alone, launched = (script(source, n).stdout.split() for n in (None, 4))
+    assert len(alone) == 1 and launched == [*alone, "mpi4py"]
+
+
+@pytest.mark.parametrize(
+    ("source", "messages"),
+    [
+        (
+            "assert me != 1, 'oops'\nt.numpy()",
+            ["process 1 raised AssertionError: oops", "process 0, 2 is in numpy()"],
+        ),
+        (
+            "me == 2 and sys.exit()\nsm.reshard(t, 'x=3', 'R')",
+            ["process 2 has exited", "all_gather over x"],
+        ),
+        (
+            "sm.reshard(t, 'x=3', 'S1' if me else 'R')",
+            ["process 0 is in all_gather", "process 1, 2 is in all_to_all"],
+        ),
+        ("me == 1 and time.sleep(50)\nt.numpy()", ["process 1 has not answered in 1 s"]),
+        ("sm.shard_tensor([me], 'x=3', 'R')", ["different data", "seed"]),
+    ],
+    ids=["raises", "leaves", "another collective", "stuck", "unseeded"],
+)
+def test_nothing_hangs(source, messages):
+    done = script(source, SIMMESH_TIMEOUT="1" if "sleep" in source else "30")
+    assert done.returncode not in (0, 124)
+    assert all(message in done.stderr for message in messages), done.stderr
+
+
+def test_a_process_that_fails_before_mpi_starts_ends_the_job():
+    source = (
+        "import os, simmesh as sm\nassert os.environ['PMI_RANK'] == '0', 'early'\nsm.to_tensor(1)"
+    )
+    done = launch("-c", source, processes=2)
+    assert done.returncode not in (0, 124) and "early" in done.stderr
+
+
+def test_a_launcher_of_another_mpi_is_reported():
+    done = launch("-m", "simmesh", "verify", OMPI_COMM_WORLD_SIZE="4")
+    assert done.returncode == 2 and "launcher and library do not match" in done.stderr
+
+
+def test_a_scenario_that_raises_on_one_process_is_one_message(tmp_path):
+    source = textwrap.dedent("""
+        import simmesh as sm
+        MESH = "x=2"
+        def build(mesh):
+            1 / (1 - sm.process_index())
+            sm.shard_tensor(1, mesh, "R")
+    """)
+    (tmp_path / "job.py").write_text(source)
+    done = launch("-m", "simmesh", "verify", tmp_path / "job.py", processes=2)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "ZeroDivisionError" in done.stderr and "process 1" in done.stderr
+
+
+USERS_TESTS = """
+import numpy as np, pytest
+from hypothesis import assume, given, note, settings, strategies as st
+import simmesh as sm
+
+settings.register_profile("few", max_examples=20, derandomize=True, database=None)
+settings.load_profile("few")
+
+def total(n):
+    return sm.shard_tensor(np.arange(n), "x=3", "S0").sum().item()
+
+@given(st.integers(0, 99))
+def test_shrinks(n):
+    assert sm.process_index() != 2 or n < 41, "only here"
+    total(n)
+
+def test_plain():
+    assert sm.process_index() != 1, "a plain one"
+
+@pytest.fixture
+def broken():
+    assert sm.process_index() != 1, "in a fixture"
+
+def test_fixture(broken):
+    total(3)
+
+@pytest.mark.parametrize("word", {"a", "b", "c"})
+@given(data=st.data())
+def test_goes_on(word, data):
+    n = data.draw(st.integers(0, 9))
+    note(n)
+    assume(n != 3 or sm.process_index() != 1)
+    assert total(n) == sum(range(n))
+"""
+
+
+def test_the_plugin_shrinks_reports_once_and_goes_on(tmp_path):
+    (tmp_path / "test_user.py").write_text(USERS_TESTS)
+    arguments = ["-m", "pytest", "-p", "simmesh.testing.plugin", "-q"]
+    done = launch(*arguments, processes=3, cwd=tmp_path)
+    assert done.returncode == 1 and done.stdout.count("2 failed, 3 passed, 1 error") == 1
+    for evidence in (
+        "n=41",
+        "process 2",
+        "only here",
+        "Failed on process 1",
+        "a plain one",
+        "in a fixture",
+    ):
+        assert evidence in done.stdout
+    done = launch(*arguments, "-x", "-k", "plain or goes_on", processes=2, cwd=tmp_path)
+    assert done.returncode == 1 and "1 failed, 2 deselected" in done.stdout
