@@ -7,6 +7,7 @@ import numpy as np
 import simmesh as sm
 from simmesh.layout import Layout
 from simmesh.show import layout_figures, run_figures, svg, tiles
+from simmesh.tensor.rules import dual
 
 FOLDER = Path(__file__).parent / "pictures"
 DUMP = Path(__file__).resolve().parents[2] / "golden" / "dumps" / "sp_norm_grad_unreduced"
@@ -17,6 +18,19 @@ def explain(shape, mesh, *placements, dtype="float32"):
     layouts = [Layout(sm.ProcessMesh.parse(mesh), each, shape) for each in placements]
     draw = layout_figures.layout_figure if len(layouts) == 1 else layout_figures.reshard_figure
     return draw(*layouts, np.dtype(dtype))
+
+
+def gradients():
+    """Each placement above that of its gradient, as the simulator's own rule gives it."""
+
+    def ranks(layout):
+        name = svg.text(repr(layout.placements[0]), "accent", 14, bold=True)
+        return svg.row([name, layout_figures.ranks_figure(layout, layout)])
+
+    forward = [Layout(sm.ProcessMesh.parse("dp=2"), each, (4, 4)) for each in ("S0", "R", "P")]
+    backward = [dual(layout, keep_whole=[False]) for layout in forward]
+    rows = {"a tensor": forward, "its gradient": backward}
+    return svg.grid([[svg.text(name), *map(ranks, row)] for name, row in rows.items()], 28, 14, ">")
 
 
 def routing():
@@ -45,8 +59,8 @@ def zero():
     rows = []
     for stage, sizes in enumerate(map(memory, range(4))):
         bars = [svg.box(n / 80, 22, c) for n, c in zip(sizes, tiles.COLOURS, strict=False)]
-        total = svg.text(f" {sum(sizes):,} bytes", "dim")
-        rows.append([svg.text(f"stage {stage}"), svg.row([*bars, total], 2)])
+        total = svg.text(f"{sum(sizes):,} bytes", "dim")
+        rows.append([svg.text(f"stage {stage}"), svg.row([svg.row(bars, 2), total])])
     samples = [svg.box(12, 12, colour, radius=2) for colour in tiles.COLOURS]
     key = svg.key(*zip(samples, ["weights", "gradients", "optimizer state"], strict=False))
     return svg.titled("What one of 4 ranks holds", svg.grid(rows, 12, 6, "<"), key)
@@ -67,7 +81,7 @@ def pictures():
         "all_gather": explain((8, 8), "tp=4", "S0", "R"),
         "all_to_all": explain((8, 8), "tp=4", "S0", "S1"),
         "reduce_scatter": explain((8, 8), "tp=4", "P", "S0"),
-        "gradient": explain((2, 1), "dp=2", "P", "S0", dtype="float64"),
+        "gradient": gradients(),
         "sequence": explain((2, 8, 16), "mp=4", "P", "S1"),
         "three_axes": explain((4, 6, 8), "dp=2,tp=3", "S0,S1"),
         "zero": zero(),

@@ -26,6 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--ignore", action="append", default=[], metavar="GLOB", help="leave out these tensors")
     add("--all", action="store_true", help="list every tensor, however many")
+    add("--html", metavar="FILE", help="write the report as one self-contained page")
     add("--json", action="store_true", help="print one JSON object and nothing else")
 
 
@@ -47,6 +48,10 @@ def run(args: Namespace) -> int:
             ignore=args.ignore,
             progress=progress,
         )
+    if args.html:
+        from simmesh.show.page import write_check_page
+
+        write_check_page(args.html, report)
     if args.json:
         print(json.dumps(report.to_json(), allow_nan=False))
     else:

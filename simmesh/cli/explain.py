@@ -23,7 +23,7 @@ _FORMS = (
     "for a reshard, or write `explain --op matmul`"
 )
 _MOST_AXES = 32
-_MOST_SECTIONS = 256  # the work grows with the product of the split factors
+_MOST_WORK = 2**22  # ranks times sections squared, where sections multiplies the split factors
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -97,10 +97,10 @@ def _layouts(args: Namespace) -> list[Layout]:
     layouts = [Layout(mesh, placements, shape) for placements in args.layouts]
     for layout in layouts:
         sections = math.prod(p.split_factor for p in layout.placements if isinstance(p, Shard))
-        if sections > _MOST_SECTIONS:
+        if sections > (most := math.isqrt(_MOST_WORK // mesh.size)):
             raise ValueError(
-                f"{layout} has {sections:,} sections, and explain draws up to {_MOST_SECTIONS}: "
-                "make the sections an axis of their own"
+                f"{layout} has {sections:,} sections, and on this mesh explain draws up to "
+                f"{most:,}: make the sections an axis of their own"
             )
     return layouts
 

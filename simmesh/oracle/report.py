@@ -52,6 +52,11 @@ class CheckReport:
         """So that `assert sm.check(...)` cannot pass by oversight."""
         return self.ok
 
+    def _repr_html_(self) -> str:
+        from simmesh.show.notebook import check_report_html
+
+        return check_report_html(self)
+
     def __str__(self) -> str:
         return (
             f"first mismatch: {self.first}" if self.first else f"{len(self.tensors)} tensors match"

@@ -34,7 +34,7 @@ def layout_figure(layout: Layout, dtype: np.dtype) -> Figure:
         note = text("It counts as Replicate on whichever mesh it meets.", "dim")
         return svg.titled(f"{dtype} {layout}", note)
     whole = column([text("the tensor", "dim"), _map(layout)], 8)
-    held = column([text("what each rank holds", "dim"), _ranks(layout, layout)], 8)
+    held = column([text("what each rank holds", "dim"), ranks_figure(layout, layout)], 8)
     if whole.width + held.width > 820:
         views = column([whole, held], 16)
     else:
@@ -52,9 +52,9 @@ def reshard_figure(source: Layout, target: Layout, dtype: np.dtype) -> Figure:
     )
     layouts = [source, *(move.after for move in route)]
     names = [text(format_placements(x.placements), "accent", 14, True) for x in layouts]
-    rows = [[names[0], _ranks(source, colouring)]]
+    rows = [[names[0], ranks_figure(source, colouring)]]
     for name, move in zip(names[1:], route, strict=True):
-        rows += [_step(move), [name, _ranks(move.after, colouring)]]
+        rows += [_step(move), [name, ranks_figure(move.after, colouring)]]
     back = backward_moves(source, target, dtype.itemsize)
     totals = svg.table([("forward", in_short(route)), ("backward", in_short(back))], ["dim", "ink"])
     change = " -> ".join(format_placements(x.placements) for x in (source, target))
@@ -144,7 +144,8 @@ def _on_mesh(
     return grid(cells if outer else [line[1:] for line in cells], 6, align=">^" if outer else "^")
 
 
-def _ranks(layout: Layout, colouring: Layout) -> Figure:
+def ranks_figure(layout: Layout, colouring: Layout) -> Figure:
+    """A card for each rank, with its part of the tensor in the colours of `colouring`'s blocks."""
     miniature = _Miniature(layout, colouring)
     widest = text(f"r{max(layout.mesh.ranks)} {layout.shape_at(0)}", size=11).width
 

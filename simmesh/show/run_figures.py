@@ -22,6 +22,7 @@ _MOST_CALLS = 24  # of a trace, before they are added up by kind
 _MOST_TOKENS = _MOST_EXPERTS = 32
 _MOST_COLUMNS = 32  # of the error map
 _BAR = 140
+_BLUE = "#2f6fd0"  # stands out from the broad curve in both themes
 _NOTHING = Figure(0, 0)
 
 
@@ -166,11 +167,11 @@ def loss_figure(losses: Sequence[float], reference: Sequence[float]) -> Figure:
 
     lines = "".join(f"M0 {height * n / 6:.1f}h{width}" for n in (1, 3, 5))
     body = element("path", stroke="line", d=lines, stroke_width=0.6)
-    body += curve(reference, COLOURS[1], 7) + curve(losses, "accent", 2)
+    body += curve(reference, COLOURS[1], 7) + curve(losses, _BLUE, 2)
     marks = [(step, text(str(step), "dim", 11)) for step in range(0, steps, -(-steps // 8) or 1)]
     axis = Figure(width, 16, "".join(mark.at(x_of(n) - mark.width / 2, 0) for n, mark in marks))
     plot = grid([[ticks, Figure(width, height, body)], [text("step", "dim", 11), axis]], 8, 0, ">")
-    key = svg.key((box(20, 2, "accent"), "parallel"), (box(20, 7, COLOURS[1]), "one rank"))
+    key = svg.key((box(20, 2, _BLUE), "parallel"), (box(20, 7, COLOURS[1]), "one rank"))
     broken = sum(not math.isfinite(loss) for loss in (*losses, *reference))
     note = text(f"not finite: {counted(broken, 'loss', 'losses')}" * bool(broken), "bad", 11)
     return column([plot, row([key, note], 16)])
@@ -196,7 +197,7 @@ def error_map(findings: Sequence[Finding], mesh: ProcessMesh) -> Figure:
         rows.append([name, cells, text(finding.cause or "", "dim" if finding.ok else "bad")])
     key = svg.key(
         (_square("good"), "matches"),
-        (_square("near"), "uses over half of the tolerance"),
+        (_square("near"), "near the tolerance"),
         (_square("bad"), "wrong"),
         (_square("card"), "not held"),
     )

@@ -32,9 +32,11 @@ def in_paddle(layout: Layout) -> Spelling:
         if plain is None:
             return Spelling(None, "a split factor must have its axis to itself")
         layout = plain
-    for axis, splits in enumerate(layout.splits):
-        if _is_strided(splits) and not _divides(layout, axis):
-            return Spelling(None, "a split factor needs even pieces")
+    strided = [axis for axis, splits in enumerate(layout.splits) if _is_strided(splits)]
+    if len(strided) > 1:
+        return Spelling(None, "only one axis may have a split factor")
+    if strided and not _divides(layout, strided[0]):
+        return Spelling(None, "a split factor needs even pieces")
     fails = any(_starts_past_the_end(layout, axis) for axis in range(len(layout.shape)))
     entries = map(_paddle_placement, _essential(layout, layout.splits))
     return Spelling(f"[{', '.join(entries)}]", "raises on an empty shard here" if fails else "")

@@ -5,6 +5,7 @@ All of it comes from shapes, and what is too much to draw is left out, so size c
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ class Panel(NamedTuple):
     tiles: list[list[Tile | None]]
 
 
+@lru_cache(maxsize=32)
 def spans(layout: Layout, axis: int) -> list[Span]:
     found = [Span(run, at) for at in layout.cutters(axis) for run in layout.runs_at(at)[axis]]
     return sorted(found, key=lambda span: span.indices.start) or [Span(range(0), 0)]

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from simmesh.layout import Layout, P, Partial, ProcessMesh, R, Shard
 
+PARTIALS = (P, Partial("max"))
+
 
 @st.composite
 def meshes(draw, sizes=(1, 2, 2, 3, 4), most=24):
@@ -17,7 +19,7 @@ def meshes(draw, sizes=(1, 2, 2, 3, 4), most=24):
 
 
 @st.composite
-def placed(draw, mesh, shape, partials=(P, Partial("max"))):
+def placed(draw, mesh, shape, partials=PARTIALS):
     orders = draw(st.none() | st.permutations(range(mesh.ndim))) or [None] * mesh.ndim
     cuts = [(axis, factor) for axis in range(len(shape)) for factor in (1, 1, 2)]
     placements = [

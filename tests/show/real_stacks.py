@@ -63,6 +63,7 @@ def test_jax(layout):
     mesh = Mesh(np.array(jax.devices())[layout.mesh.mesh], names, (AxisType.Explicit,) * len(names))
     sharding = NamedSharding(mesh, eval(code, {"PartitionSpec": PartitionSpec}))
     assert sharding.spec.unreduced == {names[dim] for dim, _ in layout.partials}
+    sharding = sharding.update(spec=sharding.spec.update(unreduced=frozenset()))
     for device, index in sharding.devices_indices_map(layout.shape).items():
         np.testing.assert_array_equal(whole[index], whole[layout.index(device.id)])
 

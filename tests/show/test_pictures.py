@@ -1,10 +1,12 @@
 """Pictures and pages: well formed, complete, with no text cut off or on top of other text."""
 
+import json
 import math
 import re
 from dataclasses import replace
 from html.parser import HTMLParser
 from itertools import combinations
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -179,3 +181,14 @@ def test_verify_writes_its_page(tmp_path):
     losses, traffic, errors = page.pictures
     assert "Match" in page.text and [file.name for file in path.parent.iterdir()] == ["page.html"]
     assert {"parallel", "one rank"} <= set(losses) and "all_to_all" in traffic and "loss" in errors
+
+
+def test_check_writes_its_page_and_its_report_draws_the_same(tmp_path, capsys):
+    dump = Path(__file__).parents[2] / "golden" / "dumps" / "sp_norm_grad_unreduced"
+    reference, ranks, layout = (str(dump / n) for n in ("reference.pt", "ranks", "layout.toml"))
+    options = ["--layout", layout, "--json", "--html", str(tmp_path / "page.html")]
+    assert main(["check", reference, ranks, *options]) == 1
+    page, first = Page(tmp_path / "page.html"), json.loads(capsys.readouterr().out)["first"]
+    assert f"first mismatch{first}causeunreduced" in page.text
+    assert page.pictures[0].count("unreduced") == 3
+    assert sm.check(reference, ranks, layout=layout)._repr_html_() in page.source
