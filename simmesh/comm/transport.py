@@ -26,22 +26,24 @@ def c_order(array: Array) -> Array:
 def fetch(call: Call, blocks: Blocks, wants: Sequence[Sequence[Want]]) -> list[Array]:
     """Bring each process `p` the parts `wants[p]`, and return this process's, in that order."""
     spread, here = blocks.spread, blocks.spread.world
+    slots, block_at = spread.slots, spread.block_at
 
     def cut(position: int, part: Callable[[Array], Array] | None) -> Array:
-        return blocks.at(position) if part is None else part(blocks.at(position))
+        block = blocks.arrays[slots[block_at[position]]]
+        return block if part is None else part(block)
 
     outbox = [
         [
             _pack(cut(position, part))
             for position, part in (wants[process] if process != here.index else ())
-            if spread.block_at[position] not in held and spread.process_at(position) == here.index
+            if block_at[position] not in held and spread.process_at(position) == here.index
         ]
         for process, held in enumerate(spread.held_by)
     ]
     inbox = [map(_unpack, parcel) for parcel in here.exchange(call, outbox)]
     return [
         cut(position, part)
-        if spread.block_at[position] in spread.slots
+        if block_at[position] in slots
         else next(inbox[spread.process_at(position)])
         for position, part in wants[here.index]
     ]

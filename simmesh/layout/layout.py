@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from simmesh.layout.errors import LayoutError
 from simmesh.layout.mesh import ProcessMesh
 from simmesh.layout.notation import PlacementsLike, as_placements, format_placements
-from simmesh.layout.placement import Cut, Partial, Placement, R, Ragged, Shard, Split, shard
+from simmesh.layout.placement import Partial, Placement, R, Ragged, Shard, Split, shard
 from simmesh.layout.runs import Runs, count, merge, piece, select, to_index
 
 Shape = tuple[int, ...]
@@ -75,25 +75,23 @@ class Layout:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def cutters(self, axis: int, skip: int | None = None) -> list[int]:
+    def cutters(self, axis: int, skip: int | None = None) -> tuple[int, ...]:
         """One position for each piece of `axis`: at index 0 on other mesh dims, and on `skip`."""
-        mesh = self.mesh
-        steps = [
-            range(0, mesh.shape[dim] * mesh.strides[dim], mesh.strides[dim])
-            for dim, _ in self.splits[axis]
-            if dim != skip
-        ]
-        return [sum(offsets) for offsets in product(*steps)]
+        return _positions(self.mesh.shape, tuple(d for d, _ in self.splits[axis] if d != skip))
+
+    def first_copy(self) -> tuple[int, ...]:
+        """The positions that hold the tensor once. The terms of one piece are adjacent."""
+        dims = [dim for axis in (*self.splits, self.partials) for dim, _ in axis]
+        return _positions(self.mesh.shape, tuple(dims))
 
     def runs_at(self, position: int) -> tuple[Runs, ...]:
         """The global indices, along each axis, of the block at a position of the mesh."""
-        at, sizes = self.mesh.coordinates[position], self.mesh.shape
-        return tuple(
-            [
-                _nested(length, tuple([(sizes[dim], at[dim], cut) for dim, cut in splits]))
-                for length, splits in zip(self.shape, self.splits, strict=True)
-            ]
-        )
+        sizes, axes = self.mesh.shape, zip(self.shape, self.splits, strict=True)
+        return tuple([_runs(length, splits, sizes, position) for length, splits in axes])
+
+    def index_at(self, position: int) -> tuple[slice | NDArray[np.int64], ...]:
+        """The NumPy index that cuts the block at a position out of the global array."""
+        return to_index(self.runs_at(position))
 
     def shape_at(self, position: int) -> Shape:
         return tuple(map(count, self.runs_at(position)))
@@ -159,13 +157,23 @@ def placements_of(
     return tuple(placements)
 
 
-@lru_cache(maxsize=16_384)
-def _nested(length: int, cuts: tuple[tuple[int, int, Cut], ...]) -> Runs:
-    """Apply the split rule for each (parts, index, cut), each to what the one before left."""
+@lru_cache(maxsize=32_768)
+def _runs(length: int, splits: tuple[Split, ...], sizes: Shape, position: int) -> Runs:
+    """Apply the split rule for each cut of an axis, each to what the one before has left."""
     runs = merge([range(length)])
-    for parts, index, cut in cuts:
-        runs = select(runs, piece(count(runs), parts, index, cut))
+    for dim, cut in splits:
+        index = position // math.prod(sizes[dim + 1 :]) % sizes[dim]
+        runs = select(runs, piece(count(runs), sizes[dim], index, cut))
     return runs
+
+
+@lru_cache(maxsize=4096)
+def _positions(sizes: Shape, dims: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [math.prod(sizes[dim + 1 :]) for dim in dims]
+    steps = [
+        range(0, sizes[dim] * stride, stride) for dim, stride in zip(dims, strides, strict=True)
+    ]
+    return tuple(map(sum, product(*steps)))
 
 
 class _Arrangement(NamedTuple):

@@ -55,18 +55,21 @@ class Shard(Placement):
     shard_order: int | None = None
 
     def __post_init__(self) -> None:
-        self._keep_integer("dim", None)
-        self._keep_integer("split_factor", 1)
-        if self.shard_order is not None:
-            self._keep_integer("shard_order", 0)
-
-    def _keep_integer(self, field: str, least: int | None) -> None:
-        value = getattr(self, field)
-        if isinstance(value, bool) or not isinstance(value, Integral):
-            raise LayoutError(f"Shard's {field} must be an integer, not {value!r}")
-        if least is not None and int(value) < least:
-            raise LayoutError(f"Shard's {field} must be at least {least}, not {value}")
-        object.__setattr__(self, field, int(value))
+        order = 0 if self.shard_order is None else self.shard_order
+        for field, value in (
+            ("dim", self.dim),
+            ("split_factor", self.split_factor),
+            ("shard_order", order),
+        ):
+            if type(value) is not int:
+                if isinstance(value, bool) or not isinstance(value, Integral):
+                    raise LayoutError(f"Shard's {field} must be an integer, not {value!r}")
+                object.__setattr__(self, field, int(value))
+        if self.split_factor < 1 or order < 0:
+            raise LayoutError(
+                f"Shard's split_factor must be at least 1 and its shard_order at least 0, "
+                f"not {self.split_factor} and {self.shard_order}"
+            )
 
     @property
     def cut(self) -> Cut:

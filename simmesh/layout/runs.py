@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,6 +82,13 @@ def to_array(runs: Runs) -> NDArray[np.int64]:
 def to_index(axes: Iterable[Runs]) -> tuple[slice | NDArray[np.int64], ...]:
     """A NumPy index for these runs along each axis. It is all slices wherever it can be."""
     axes = tuple(axes)
-    if all(len(runs) <= 1 for runs in axes):
-        return tuple([slice(runs[0].start, runs[0].stop) if runs else slice(0) for runs in axes])
+    index = tuple(map(_as_slice, axes))
+    if None not in index:
+        return cast("tuple[slice, ...]", index)
     return np.ix_(*map(to_array, axes))
+
+
+def _as_slice(runs: Runs) -> slice | None:
+    if len(runs) == 1:
+        return slice(runs[0].start, runs[0].stop)
+    return None if runs else slice(0)

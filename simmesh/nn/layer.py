@@ -71,8 +71,12 @@ class Layer:
         return HookHandle(self, "_post_hooks", hook)
 
     def members(self) -> Iterator[tuple[str, Any]]:
-        """This layer's attributes by name, in the order in which they were set."""
-        return named_leaves(vars(self))
+        """The layers and tensors among the attributes, in the order in which they were set."""
+        for name, value in vars(self).items():
+            if isinstance(value, (Layer, Tensor)):
+                yield name, value
+            elif isinstance(value, (list, tuple, dict)):
+                yield from named_leaves(value, name)
 
     def named_children(self) -> list[tuple[str, Layer]]:
         return [(name, member) for name, member in self.members() if isinstance(member, Layer)]

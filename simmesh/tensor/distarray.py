@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import product
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from simmesh.comm.device import Array, is_on_gpu, to_gpu, to_host
 from simmesh.comm.reductions import neutral_term, reduce_terms
 from simmesh.comm.transport import look
 from simmesh.layout import NO_MESH, Layout, ProcessMesh
-from simmesh.layout.runs import to_index
 
 
 class DistArray:
@@ -35,7 +33,7 @@ class DistArray:
         whole = layout.reduced()
         blocks = Blocks.build(
             spread(layout.mesh, whole.varying),
-            lambda position: array[(*to_index(whole.runs_at(position)), ...)].copy(),
+            lambda position: array[(*whole.index_at(position), ...)].copy(),
         )
         for dim, reduce_type in layout.partials:
             blocks = make_partial(blocks, dim, reduce_type)
@@ -71,18 +69,14 @@ class DistArray:
     def numpy(self, call: str = "numpy()") -> np.ndarray:
         """A fresh copy of the global array, on every process."""
         layout, mesh = self.layout, self.layout.mesh
-        # Replicas are read at position 0. Partial dims come last, so a piece's terms are adjacent.
-        terms = [(mesh.shape[dim], mesh.strides[dim]) for dim, _ in layout.partials]
-        offsets = [sum(at) for at in product(*[range(0, n * step, step) for n, step in terms])]
-        pieces = [sum(at) for at in product(*map(layout.cutters, range(len(layout.shape))))]
-        wanted = [piece + offset for piece in pieces for offset in offsets]
-        found = look((call, "of", self), self.blocks, wanted)
+        positions = layout.first_copy()
+        found = look((call, "of", self), self.blocks, positions)
         for dim, reduce_type in reversed(layout.partials):
             n = mesh.shape[dim]
             found = [reduce_terms(found[i : i + n], reduce_type) for i in range(0, len(found), n)]
         whole = np.empty(layout.shape, self.dtype)
-        for position, block in zip(pieces, found, strict=True):
-            whole[to_index(layout.runs_at(position))] = to_host(block)
+        for position, block in zip(positions[:: len(positions) // len(found)], found, strict=True):
+            whole[layout.index_at(position)] = to_host(block) if self.on_gpu else block
         return whole
 
     def locals(self, call: str = "locals()") -> dict[int, np.ndarray]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+_CONTAINERS = (tuple, list, Mapping)
+
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """The same nesting, with `function` applied to all that is not a container."""
@@ -18,7 +20,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """Each leaf, with the keys and indices that lead to it joined by dots."""
-    if isinstance(tree, Mapping | tuple | list):
+    if isinstance(tree, _CONTAINERS):
         for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from named_leaves(value, dotted(name, key))
     else:

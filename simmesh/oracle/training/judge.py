@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simmesh.comm.device import to_host
 from simmesh.comm.reductions import is_float
-from simmesh.comm.transport import look_at_all
+from simmesh.comm.transport import look, look_at_all
 from simmesh.layout import NO_MESH, Layout, ProcessMesh
 from simmesh.oracle.compare import Context, Finding, compare
 from simmesh.oracle.precision import lowest, precision_of
@@ -28,10 +29,11 @@ class Pair(NamedTuple):
 
 
 def whole(tensor: Tensor) -> np.ndarray:
-    """The global array, without a copy where one rank holds it all."""
-    if tensor.value.mesh.size > 1:
+    """The global array, without a copy where the first rank holds it all."""
+    value = tensor.value
+    if value.layout.varying:
         return tensor.numpy()
-    return next(iter(tensor.locals().values()))
+    return to_host(look(("a look at", value), value.blocks, [0])[0])
 
 
 def on_mesh(tensor: Tensor, mesh: ProcessMesh) -> Tensor:
@@ -75,7 +77,22 @@ class Judge:
         return value.astype(like.dtype).on_device(like.value.on_gpu)
 
     def findings(self) -> list[Finding]:
-        return [self.finding(p.name, self._references[p.name], p.parallel) for p in self.pairs]
+        return [self._if_identical(pair) or self._in_full(pair) for pair in self.pairs]
+
+    def _in_full(self, pair: Pair) -> Finding:
+        return self.finding(pair.name, self._references[pair.name], pair.parallel)
+
+    def _if_identical(self, pair: Pair) -> Finding | None:
+        """Most of an expert's tensors have the reference's very bits, and there are thousands."""
+        if pair.parallel is None or not pair.name.startswith(("grad.", "weight.", "initial.")):
+            return None  # the engine learns from every output, also from one that is exact
+        value = pair.parallel.value
+        if value.blocks.spread.varying | value.layout.varying or not np.array_equal(
+            to_host(value.blocks.arrays[0]), self._references[pair.name]
+        ):
+            return None
+        exact = dict.fromkeys(value.mesh.ranks, 0.0)
+        return Finding(pair.name, True, str(pair.parallel.placements), 0.0, rank_errors=exact)
 
     def finding(self, name: str, reference: np.ndarray, parallel: Tensor | None) -> Finding:
         if parallel is None:

@@ -205,4 +205,4 @@ def _transposes(run: Run) -> bool:
 
 
 def _closeness(finding: Finding) -> tuple[bool, float]:
-    return not finding.ok, finding.error / finding.tolerance if finding.tolerance else 0.0
+    return not finding.ok, finding.error / finding.tolerance if finding.tolerance else -1.0

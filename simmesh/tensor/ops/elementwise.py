@@ -23,8 +23,8 @@ def _negated(g: Array, *_: Array) -> Array:
 
 def _sigmoid(x: Array) -> Array:
     x = x if x.dtype.kind in "fc" else x.astype(np.float64)
-    small = np.exp(-abs(x))  # never overflows
-    return np.where(x >= 0, 1, small) / (1 + small)
+    with np.errstate(over="ignore"):  # an infinity gives the right 0
+        return 1 / (1 + np.exp(-x))
 
 
 def _silu_gradient(g: Array, out: Array, x: Array) -> Array:

@@ -1,0 +1,1 @@
+"""`make bench`: simmesh beside JAX, PyTorch's LocalTensorMode and hand-written NumPy."""
