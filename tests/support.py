@@ -66,10 +66,9 @@ def cut_up(array, mesh, placements, seed=0):
     }
 
 
-def distribute(array, mesh, placements, requires_grad=False, seed=0):
-    return sm.dtensor_from_local(
-        cut_up(array, mesh, placements, seed), mesh, placements, requires_grad
-    )
+def distribute(array, mesh, placements, requires_grad=False, seed=0, xp=np):
+    blocks = {rank: xp.asarray(b) for rank, b in cut_up(array, mesh, placements, seed).items()}
+    return sm.dtensor_from_local(blocks, mesh, placements, requires_grad)
 
 
 def put_together(tensor):

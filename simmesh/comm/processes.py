@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 from simmesh.comm import launcher
@@ -63,15 +64,14 @@ class World:
         sends = [self._mpi.isend((call, outbox[p]), p, _TAG) for p in others]
         received = {self.index: (call, outbox[self.index])}
         for process in others:
-            if not self._poll(lambda p=process: self._mpi.iprobe(p, _TAG), wait):  # type: ignore[misc]
+            if not self._poll(partial(self._mpi.iprobe, process, _TAG), wait):
                 self.abort(
                     f"process {self.index} {call}, and process {process} has not answered in "
                     f"{wait:g} s. If it is only slow, raise SIMMESH_TIMEOUT"
                 )
             received[process] = self._mpi.recv(source=process, tag=_TAG)
-        for send in sends:
-            if not self._poll(lambda s=send: s.test()[0], wait):  # type: ignore[misc]
-                self.abort(f"process {self.index} {call}, and its message is not being received")
+        if not self._poll(lambda: sends[0].testall(sends)[0], wait):
+            self.abort(f"process {self.index} {call}, and its messages are not being received")
         calls, inbox = zip(*(received[p] for p in range(self.size)), strict=True)
         return list(calls), list(inbox)
 

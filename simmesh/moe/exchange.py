@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from operator import itemgetter
 
 import numpy as np
 
@@ -38,10 +39,8 @@ class Exchange:
         self.data_dim = next((dim for dim in cutting if dim != expert_dim), None)
         self.sub_meshes = (mesh,) if expert_dim is None else mesh.sub_meshes(expert_dim)
         self.n_local = n_expert // len(self.sub_meshes)
-        local_counts = map_blocks(lambda x: ops_for(x).number_count(x, n_expert), ids.blocks)
-        self.pos = map_blocks(
-            lambda x, n: ops_for(x).assign_pos(x, n.cumsum()), ids.blocks, local_counts
-        )
+        grouped = map_blocks(lambda x: ops_for(x).group_by_expert(x, n_expert), ids.blocks)
+        local_counts, self.pos = _unzip(grouped)
         # counts[d, i, j, e]: rows from position i to local expert e of position j, in data group d
         self.counts = self._exchange_counts(local_counts, n_expert)
         self._received = self.counts.sum(1).tolist()
@@ -63,7 +62,7 @@ class Exchange:
         return 0 if dim is None else mesh.coordinates[position][dim]
 
     def counts_at(self, position: int) -> Counts:
-        return self.counts[self.along(self.data_dim, self.mesh, position)]  # type: ignore[no-any-return]
+        return np.asarray(self.counts[self.along(self.data_dim, self.mesh, position)])
 
     def dispatch(self, x: Tensor) -> list[Tensor]:
         """Each expert's tokens, on its sub-mesh."""
@@ -103,9 +102,7 @@ class Exchange:
             both = map_blocks(
                 weigh_grad, redistribute(grad, layout).blocks, rows, self.pos, scale.blocks
             )
-            for_rows, for_weights = (
-                Blocks(both.spread, [pair[n] for pair in both.arrays]) for n in (0, 1)
-            )
+            for_rows, for_weights = _unzip(both)
             return [scale.holding(self.tokens, for_weights), *self._to_experts(for_rows, grad)]
 
         layout = Layout(
@@ -161,3 +158,7 @@ class Exchange:
         if self.expert_dim is None:
             return rows
         return gather_rows(rows, self.expert_dim, self.counts_at, width * values[0].dtype.itemsize)
+
+
+def _unzip(pairs: Blocks) -> tuple[Blocks, Blocks]:
+    return map_blocks(itemgetter(0), pairs), map_blocks(itemgetter(1), pairs)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from simmesh.layout import ProcessMesh, as_mesh
@@ -101,15 +102,10 @@ def shard_layer(
     """Call `shard_fn(name, sublayer, mesh)` on the layer and all inside it; replicate the rest."""
     mesh = as_mesh(process_mesh)
     with all_or_nothing(layer):
-        for name, sublayer in layer.named_sublayers(include_self=True) if shard_fn else []:
-            before = {key: t for key, t in sublayer.own_tensors() if key in vars(sublayer)}
-            shard_fn(name, sublayer, mesh)  # type: ignore[misc]
-            # `layer.weight = shard_tensor(layer.weight, ...)` keeps the parameter's identity.
-            for key, old in before.items():
-                new = getattr(sublayer, key, None)
-                if isinstance(new, Tensor) and new.process_mesh and new.shape == old.shape:
-                    old.value = new.value
-                    setattr(sublayer, key, old)
+        if shard_fn:
+            for name, sublayer in layer.named_sublayers(include_self=True):
+                with _keeping_identities(sublayer):
+                    shard_fn(name, sublayer, mesh)
         for parameter in layer.parameters():
             put(parameter, layout_on(parameter, mesh))
     if input_fn:
@@ -117,6 +113,18 @@ def shard_layer(
     if output_fn:
         layer.register_forward_post_hook(lambda _, args, output: output_fn(output, mesh))
     return layer
+
+
+@contextmanager
+def _keeping_identities(layer: Layer) -> Iterator[None]:
+    """After `layer.weight = shard_tensor(layer.weight, ...)`, an optimizer still has the weight."""
+    before = {name: tensor for name, tensor in layer.own_tensors() if name in vars(layer)}
+    yield
+    for name, old in before.items():
+        new = getattr(layer, name, None)
+        if isinstance(new, Tensor) and new.process_mesh and new.shape == old.shape:
+            old.value = new.value
+            setattr(layer, name, old)
 
 
 def _as_tuple(args: Any) -> Any:

@@ -111,8 +111,9 @@ class SequenceParallelDisable(_SequencePlan):
 
             def axis_for(y: Tensor) -> int | None:
                 """The output goes back to the axis on which the input came."""
-                came = isinstance(held, Shard) and y.ndim == x.ndim
-                return held.dim if came else self.axis_while_whole(y)  # type: ignore[attr-defined]
+                if isinstance(held, Shard) and y.ndim == x.ndim:
+                    return held.dim
+                return self.axis_while_whole(y)
 
             regions.tell(regions.SEQUENCE_AXIS, self.mesh_dim, axis_for)
             return self.gather_input(mesh, x)

@@ -15,7 +15,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from simmesh.layout import Layout, LayoutError, P, Partial, Placement, R, Shape, Shard
+from simmesh.layout import Layout, LayoutError, P, Partial, Placement, ProcessMesh, R, Shape, Shard
 from simmesh.layout import format_placements as text
 from simmesh.layout.layout import placements_of
 from simmesh.layout.placement import Cut, Split, shard
@@ -53,19 +53,26 @@ def choose_layouts(
             row.factor: _order(row.factor, rows, factors, layouts) for row in rows if row.factor
         }
 
-        def layout(axes: Axes, placements: list[Placement], shape: Shape) -> Layout:
-            cuts = [[Split(d, _cut(placements[d])) for d in orders.get(f, ())] for f in axes]  # type: ignore[arg-type]  # noqa: B023
-            return Layout(mesh, placements_of(cuts, placements), shape)
-
         operands = [
-            layout(axes, [row.operands[n] for row in rows], factors.shapes[n])
+            _layout(mesh, axes, [row.operands[n] for row in rows], orders, factors.shapes[n])
             for n, axes in enumerate(factors.operands)
         ]
-        result = layout(factors.result, [row.result for row in rows], factors.shape)
+        result = _layout(mesh, factors.result, [row.result for row in rows], orders, factors.shape)
         misfits = [f for f in orders if not _pieces_line_up(f, factors, operands, result)]
         if not misfits:
             return operands, result
         allowed = [factor for factor in allowed if factor not in misfits]
+
+
+def _layout(
+    mesh: ProcessMesh,
+    axes: Axes,
+    placements: list[Placement],
+    orders: dict[str, list[int]],
+    shape: Shape,
+) -> Layout:
+    cuts = [[Split(d, _cut(placements[d])) for d in orders.get(f or "", [])] for f in axes]
+    return Layout(mesh, placements_of(cuts, placements), shape)
 
 
 def _split_row(factors: Factors, factor: str, cut: Cut, reduce_type: str) -> Row:

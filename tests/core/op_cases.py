@@ -204,15 +204,16 @@ def placed(draw, name):
     return name, arrays, mesh, layouts, arguments
 
 
-def check_op(case):
+def check_op(case, xp=np):
     """The result equals NumPy's, and each gradient agrees with finite differences of NumPy's."""
     name, arrays, mesh, (*layouts, cotangent_layout), arguments = case
     expression = partial(OP_CASES[name][1], **arguments)
     pairs = enumerate(zip(arrays, layouts, strict=True))
-    tensors = [distribute(a, mesh, layout, True, seed) for seed, (a, layout) in pairs]
+    tensors = [distribute(a, mesh, layout, True, seed, xp) for seed, (a, layout) in pairs]
     result, expected = expression(sm, *tensors), np.asarray(expression(NUMPY, *arrays))
     assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
     np.testing.assert_allclose(put_together(result), expected, rtol=1e-10, atol=1e-10)
+    assert result.device == tensors[0].device
     assert result.requires_grad == (expected.dtype.kind == "f")
     if not result.requires_grad:
         return

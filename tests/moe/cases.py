@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 import simmesh as sm
 from simmesh.testing import meshes, placements
+from tests.moe import token_loop
+from tests.support import put_together, slope
 
 WIDTH = 3
 GATES = {
@@ -108,3 +110,32 @@ def edge_cases(kind):
         (case((9,), "tied"), lambda r: k == 1 or (r.weights[:, 0] == r.weights[:, 1]).any()),
         (case((9,), "negative"), lambda r: (r.weights < 0).all() or kind in ("switch", "topk")),
     ]
+
+
+def check_against_the_loop(case, xp=np):
+    arrays, layer, rng = case.arrays(), case.layer(case.mesh), np.random.default_rng(1)
+    draws = rng.random((*case.tokens, len(layer.experts)) if case.kind == "switch" else case.tokens)
+    layer.to("cpu" if xp is np else "cuda")
+    layer.gate.uniform = lambda shape: draws
+    settings = (case.kind, case.n_local, case.n_group, case.k, draws)
+    expected, kept, balance = token_loop.layer(*arrays, *settings, **case.options)
+
+    x = sm.shard_tensor(xp.asarray(arrays[0]), case.mesh, case.placements, requires_grad=True)
+    y, aux = layer(x), layer.gate.get_loss()
+    np.testing.assert_array_equal(layer.routing.experts, kept)
+    np.testing.assert_allclose(put_together(y), expected, atol=1e-12)
+    np.testing.assert_allclose(0 if aux is None else aux.item(), balance, atol=1e-12)
+
+    def loss(*arrays):
+        y, _, balance = token_loop.layer(*arrays, *settings, **case.options)
+        return (y * cotangent).sum() + balance
+
+    cotangent = rng.normal(size=y.shape)
+    ((y * cotangent).sum() + (0 if aux is None else aux)).backward()
+    gradients = [put_together(t.grad) for t in (x, *layer.parameters())]
+    for n, gradient in enumerate([*gradients[:3], np.stack(gradients[3:])]):
+        if n == 3 or case.router != "tied":  # at a tie, the slightest step changes the route
+            direction = rng.normal(size=gradient.shape)
+            numeric = slope(loss, arrays, n, direction)
+            np.testing.assert_allclose((gradient * direction).sum(), numeric, rtol=1e-5, atol=1e-6)
+    return layer.routing

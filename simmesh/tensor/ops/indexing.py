@@ -65,7 +65,7 @@ def _find(ids: Array, held: Array) -> tuple[Array, Array]:
 
 def _take(x: Array, ids: Array, held: Array, axis: int) -> Array:
     if not len(held):
-        return np.zeros_like(x, shape=(*x.shape[:axis], *ids.shape, *x.shape[axis + 1 :]))
+        return beside(x, np.zeros((*x.shape[:axis], *ids.shape, *x.shape[axis + 1 :]), x.dtype))
     at, found = _find(ids, held)
     found = found.reshape(ids.shape + (1,) * (x.ndim - axis - 1))
     return np.where(found, x.take(at, axis), x.dtype.type(0))

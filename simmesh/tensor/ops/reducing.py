@@ -45,10 +45,9 @@ def _extreme(name: str, x: Array, axes: tuple[int, ...], keepdims: bool) -> Arra
     if all(x.shape[axis] for axis in axes):
         return getattr(x, name)(axes, keepdims=keepdims)
     # An empty shard must lose to every other.
+    lowest, highest = (0, 1) if x.dtype == bool else (-np.inf, np.inf)
     if x.dtype.kind in "iu":
         lowest, highest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
-    else:
-        lowest, highest = (False, True) if x.dtype == bool else (-np.inf, np.inf)  # type: ignore[assignment]
     return np.full_like(
         x.sum(axes, keepdims=keepdims), lowest if name == "max" else highest, x.dtype
     )

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+STACKS := .venv-stacks/bin
+# Without the venv on PATH, mpirun would start some other pytest: so both go by path.
+MPIRUN := MPIEXEC_TIMEOUT=1800 $(BIN)/mpirun -n 4
+
+.PHONY: verify test lint stacks bench gpu
+
+verify: .venv/.mpi
+	$(MPIRUN) $(BIN)/simmesh verify
+
+test: .venv/.dev
+	$(BIN)/pytest -q
+	$(MPIRUN) $(BIN)/pytest -q
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# Live PyTorch, JAX and Paddle, and simmesh as users install it.
+stacks: .venv-stacks/.stacks
+	OPENBLAS_NUM_THREADS=1 $(STACKS)/python -m pytest -q stacks tests/show/real_stacks.py tests/docs
+
+bench: .venv-stacks/.stacks
+	$(STACKS)/python -m benchmarks.speed
+
+# For a machine with a GPU and perhaps no network: it installs nothing.
+gpu:
+	SIMMESH_TEST_GPU=1 $(PYTHON) -m pytest -q tests/kernels
+	PYTHONPATH=. $(PYTHON) benchmarks/routing_gpu.py
+
+# The stamp .venv/.dev says that .venv has the extra "dev".
+.venv/.mpi .venv/.dev .venv-stacks/.stacks: setup.cfg
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable '.[$(subst .,,$(@F))]'
+	$(@D)/bin/python -m compileall -q simmesh kernels_cupy
+	touch $@
