@@ -80,7 +80,8 @@ def _rows_for(members: list[int], axis: int, sizes: Counts, block: Array) -> Arr
 
 def _starts(sizes: Counts) -> Counts:
     """Where each segment begins, when they lie one after another in C order."""
-    return sizes.ravel().cumsum().reshape(sizes.shape) - sizes
+    ends: Counts = sizes.cumsum().reshape(sizes.shape)
+    return ends - sizes
 
 
 def _indices(starts: Counts, sizes: Counts) -> Counts:

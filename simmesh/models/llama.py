@@ -139,7 +139,8 @@ class Block(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x))
-        return x + as_tensor(self.mlp(self.post_attention_layernorm(x)))
+        x = x + self.mlp(self.post_attention_layernorm(x))
+        return x
 
 
 class Decoder(Layer):

@@ -144,6 +144,10 @@ def _beyond_doubt(suspect: Mismatch) -> Limits:
     if evidence.stick.exact or evidence.context.tolerance is not None:
         return suspect.limits
     unit = evidence.subject.unit
+    if not evidence.precision.coarse:
+        # Where one token dominates a gradient, rounding that token's share scales all of it. So
+        # only limits that were widened for switched ReLUs leave room for doubt.
+        return Limits(min(12 * unit, suspect.limits.whole), min(80 * unit, suspect.limits.row))
     return Limits(min(unit / 2, suspect.limits.whole), min(2 * unit, suspect.limits.row))
 
 

@@ -107,9 +107,14 @@ class Context:
             return Limits(self.tolerance, self.tolerance)
         unit, precision = subject.unit, subject.precision
         upstream = max(self._forward or 0, self._backward if subject.gradient else 0)
-        whole, row = _clamp(4 * upstream, unit, 3 * unit), 2 * unit
-        if errors.worst > row:
-            row = _clamp(8 * max(upstream, _median(errors.rows)), row, 5 * unit)
+        # Trained models have outliers that amplify rounding. In 32 bits there is room for them.
+        room = 1 if precision.coarse else 4
+        whole, row = _clamp(4 * room * upstream, unit, 3 * room * unit), 2 * unit
+        if errors.worst > row or not precision.coarse:
+            typical = max(upstream, _median(errors.rows) if errors.worst > row else 0)
+            row = _clamp(8 * room * typical, row, 5 * room * unit)
+        if subject.gradient and subject.vector and not precision.coarse:
+            row *= room  # its rows are single elements, whose errors have a long tail
         if subject.gradient:
             share = self._switched
             if self.relus_can_switch(precision):
