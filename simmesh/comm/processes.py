@@ -78,12 +78,14 @@ class World:
     def _poll(self, ready: Callable[[], bool], wait: float) -> bool:
         """Wait without MPI's busy loop, which starves the others when they share a core."""
         start = time.monotonic()
-        while not ready():
+        while not (ready() or ready()):  # the first call may only let a message in
             waited = time.monotonic() - start
             if waited > wait:
                 return False
-            if self._crowded or waited > 0.1:
-                time.sleep(min(waited / 8 + 1e-5, 0.01))
+            if waited > (0.003 if self._crowded else 0.1):
+                time.sleep(min(waited / 16, 0.01))
+            elif self._crowded:
+                os.sched_yield()
         return True
 
     def abort(self, message: str) -> NoReturn:

@@ -12,6 +12,7 @@ from simmesh.comm.reductions import is_narrow
 from simmesh.optim.schedules import LinearWarmup
 from simmesh.tensor.autograd import no_grad
 from simmesh.tensor.distarray import DistArray
+from simmesh.tensor.placing import require_same_everywhere
 from simmesh.tensor.redistribute import redistribute
 from simmesh.tensor.tensor import Tensor
 
@@ -41,6 +42,7 @@ class Optimizer:
         if not self.get_lr() >= 0:
             raise ValueError(f"the learning rate is {learning_rate}, but must be 0 or more")
         self.parameters = list(dict.fromkeys(given))  # a tied parameter is updated once
+        require_same_everywhere("the optimizer", [p.value for p in self.parameters])
         self.state: dict[Tensor, dict[str, Tensor]] = {}
 
     def get_lr(self) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 from simmesh.layout import NO_MESH, Layout, LayoutError, Placement, ProcessMesh, R, as_mesh
 from simmesh.nn import Layer
 from simmesh.tensor.nested import map_leaves
-from simmesh.tensor.placing import move
+from simmesh.tensor.placing import move, require_same_everywhere
 from simmesh.tensor.redistribute import redistribute
 from simmesh.tensor.tensor import Tensor
 
@@ -79,6 +79,7 @@ def put(parameter: Tensor, layout: Layout) -> None:
     """Lay a parameter out anew. It keeps its identity, so an optimizer that has it still does."""
     if parameter.state_layout is not None and layout != parameter.value.layout:
         raise LayoutError(f"the optimizer of {parameter} is already sharded: apply plans first")
+    require_same_everywhere("a parallel plan", [parameter.value])
     parameter.value = redistribute(parameter.value, layout)
 
 

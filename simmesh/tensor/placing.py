@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,11 +36,12 @@ def shard_tensor(
     if not isinstance(data, Tensor):
         array = as_array(data)
         layout = Layout(as_mesh(mesh), placements, array.shape)
-        _require_same_everywhere(array, layout)
+        require_same_everywhere("shard_tensor", [array])
         return _leaf(DistArray.distribute(array, layout), requires_grad)
     if data.node is not None:
         return reshard(data, mesh, placements)
     layout = Layout(as_mesh(mesh), placements, data.shape)
+    require_same_everywhere("shard_tensor", [data.value])
     return _leaf(redistribute(data.value, layout), requires_grad or data.requires_grad)
 
 
@@ -114,18 +115,28 @@ def _leaf(value: DistArray, requires_grad: bool) -> Tensor:
     return tensor
 
 
-def _require_same_everywhere(array: Array, layout: Layout) -> None:
-    """Each process cuts its ranks' blocks from its own array, so the arrays must be one."""
+def require_same_everywhere(what: str, values: Iterable[DistArray | Array]) -> None:
+    """Each process has its own copy of data without a mesh, and the copies must be one."""
     here = world()
     if here.size == 1 and not here.inside_rank:
         return
+    loose = [
+        value.blocks.arrays[0] if isinstance(value, DistArray) else value
+        for value in values
+        if not isinstance(value, DistArray) or value.mesh is NO_MESH
+    ]
+    mine = [(array.shape, array.dtype.name, _checksum(array)) for array in loose]
+    everyone = here.allgather((what,), mine) if loose else []
+    for process, theirs in enumerate(everyone):
+        if theirs != everyone[0]:
+            raise ValueError(
+                f"{what} got different data on process 0 and process {process}. Every process "
+                "runs the whole script, so seed its random numbers, and draw them on all"
+            )
+
+
+def _checksum(array: Array) -> int:
     host = to_host(array)
     if host.dtype.char in "gG":  # a long double has padding bytes, which hold anything
         host = host.astype(complex)
-    checksum = zlib.crc32(np.ascontiguousarray(host).reshape(-1).view(np.uint8).data)
-    checksums = here.allgather(("shard_tensor of", array.dtype, layout), checksum)
-    if odd := [process for process, other in enumerate(checksums) if other != checksums[0]]:
-        raise ValueError(
-            f"shard_tensor got different data for {layout} on process 0 and process {odd[0]}. "
-            "Every process runs the whole script, so seed its random numbers"
-        )
+    return zlib.crc32(np.ascontiguousarray(host).reshape(-1).view(np.uint8).data)

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from simmesh.comm.failures import together
 from simmesh.comm.processes import ProcessError, world
+from simmesh.tensor import random
 
 
 def stop_the_clock() -> None:
@@ -58,14 +59,15 @@ def sharing_examples(handle: Any, fixtures: set[str]) -> Iterator[None]:
 def _lead(fixtures: set[str], test: Callable[..., None], args: Any, kwargs: dict[str, Any]) -> None:
     drawn = {name: value for name, value in kwargs.items() if name not in fixtures}
     data = {name: _SharedData(v) for name, v in drawn.items() if isinstance(v, st.DataObject)}
-    _from_leader(drawn | dict.fromkeys(data, _SharedData(None)))
+    _from_leader((drawn | dict.fromkeys(data, _SharedData(None)), random.stream))
     with together("the example"):
         test(*args, **kwargs | data)
 
 
 def _follow(test: Callable[..., None], args: Any, kwargs: dict[str, Any]) -> None:
     # This runs inside the follower's own first example, where assume() and note() work.
-    while (drawn := _from_leader(None)) is not None:
+    while (example := _from_leader(None)) is not None:
+        drawn, random.stream = example
         try:
             with together("the example"):
                 test(*args, **kwargs | drawn)

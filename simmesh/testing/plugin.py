@@ -17,6 +17,7 @@ import pytest
 from simmesh.comm import launcher
 from simmesh.comm.failures import TEST_PHASE, TEST_SESSION, settle, summary
 from simmesh.comm.processes import ProcessError, alone, world
+from simmesh.tensor import random
 
 _SOLO = "one_process"
 
@@ -68,7 +69,8 @@ class _AcrossProcesses:
         if item.get_closest_marker(_SOLO):
             with alone():
                 return (yield)
-        _settle(f"is starting {item.nodeid}", None)
+        # A test that failed on one process, or ran on one, has left the random streams apart.
+        random.stream = _settle(f"is starting {item.nodeid}", random.stream)[0]
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -63,8 +63,9 @@ def test_large_sums_keep_their_bits_and_mpi_starts_only_under_a_launcher():
         ),
         ("me == 1 and time.sleep(50)\nt.numpy()", ["process 1 has not answered in 1 s"]),
         ("sm.shard_tensor([me], 'x=3', 'R')", ["different data", "seed"]),
+        ("sm.seed(me)\nsm.optim.SGD(1, sm.nn.Linear(2, 2).parameters())", ["different data"]),
     ],
-    ids=["raises", "leaves", "another collective", "stuck", "unseeded"],
+    ids=["raises", "leaves", "another collective", "stuck", "unseeded data", "unseeded weights"],
 )
 def test_nothing_hangs(source, messages):
     done = script(source, SIMMESH_TIMEOUT="1" if "sleep" in source else "30")
