@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,11 @@ class Spread:
                 self.held_by[process].setdefault(block, position)
         self.positions = list(self.held_by[job.index].values())
         self.slots = {block: slot for slot, block in enumerate(self.held_by[job.index])}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.mesh is not NO_MESH and self.world.size > 1:
+            raise TypeError("a process has only some of a tensor's blocks: pickle its numpy()")
+        return spread, (self.mesh, self.varying)
 
     def varies(self, dim: int) -> bool:
         return bool(self.varying >> dim & 1)

@@ -135,6 +135,9 @@ class ProcessMesh:
             return NotImplemented
         return self is other or (self.shape == other.shape and self.ranks == other.ranks)
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "NO_MESH" if self is NO_MESH else (ProcessMesh, (self.mesh, self.dim_names))
+
     def __hash__(self) -> int:
         return self._hash
 

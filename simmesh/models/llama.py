@@ -139,8 +139,7 @@ class Block(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x))
-        x = x + self.mlp(self.post_attention_layernorm(x))
-        return x
+        return as_tensor(x + self.mlp(self.post_attention_layernorm(x)))
 
 
 class Decoder(Layer):

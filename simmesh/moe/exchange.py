@@ -85,6 +85,8 @@ class Exchange:
 
     def combine(self, outputs: Sequence[Tensor], weights: Tensor) -> Tensor:
         """For each token, the weighted sum of its experts' results."""
+        if len(widths := sorted({output.shape[1] for output in outputs})) > 1:
+            raise ValueError(f"experts must return rows of one width, not of {widths}")
         dtype = reduce(np.promote_types, {output.dtype: None for output in outputs})
         outputs = [output.astype(dtype) for output in outputs]
         rows = self._from_experts([output.value.on_device(self.on_gpu) for output in outputs])

@@ -167,12 +167,21 @@ class Context:
         eps, underflow = subject.precision.eps, 2 * subject.precision.tiny
         sizes = self._gradient_sizes if subject.gradient else []
         if not sizes or not subject.precision.coarse:
-            return max(underflow, 32 * eps * max(sizes, default=0))
+            scale = max(sizes, default=0)
+            # Where every gradient is below the loss's last digits, none of them can give a scale.
+            if subject.gradient and not subject.precision.coarse and scale < 8 * eps * self._loss:
+                scale = self._loss
+            return max(underflow, 32 * eps * scale)
         # With so few digits, a floor from the largest gradient would cover real ones. It is kept
         # for the key bias, which softmax cancels, and for dumps that are mostly noise.
         typical = _median(np.array(sizes))
         cancels = _KEY_BIAS.search(subject.name) or typical < eps * max(sizes) / 2
         return max(underflow, 4 * eps * (max(sizes) if cancels else typical))
+
+    @cached_property
+    def _loss(self) -> float:
+        loss = self.references.get("loss")
+        return float(abs(loss.item())) if loss is not None and loss.size == 1 else 0.0
 
     @cached_property
     def _gradient_sizes(self) -> list[float]:

@@ -38,6 +38,9 @@ class Node:
         self.parents, self.backward, self.n_outputs = parents, backward, n_outputs
         self.time = next(clock)
 
+    def __deepcopy__(self, memo: object) -> Node:
+        return self  # a copy of a layer does not copy the tape of its last call
+
 
 @contextmanager
 def grad_mode(enabled: bool) -> Iterator[None]:

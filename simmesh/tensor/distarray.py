@@ -87,6 +87,9 @@ class DistArray:
         views = dict(zip(distinct, map(_read_only, found), strict=True))
         return {rank: views[block] for rank, block in zip(self.mesh.ranks, block_at, strict=True)}
 
+    def __deepcopy__(self, memo: object) -> DistArray:
+        return self  # it never changes
+
     def __repr__(self) -> str:
         return f"{self.dtype} {self.layout}"
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from simmesh.layout import (
     PlacementsLike,
     ProcessMesh,
     R,
+    Shape,
     as_mesh,
 )
 from simmesh.tensor import autograd, random
@@ -50,16 +51,30 @@ def local_map(
 
     @functools.wraps(fn)
     def mapped(*args: Any, **kwargs: Any) -> Any:
+        if named := [name for name, value in kwargs.items() if isinstance(value, Tensor)]:
+            raise LayoutError(f"local_map takes tensors by position, not as {named[0]}=...")
         mesh = _mesh_of(args) if process_mesh is None else as_mesh(process_mesh)
         claims = _one_each("in_placements", in_placements, args)
         call = _Call(fn, args, kwargs, mesh, claims)
         call.run(out_placements)
         grad_claims = _one_each("in_grad_placements", in_grad_placements, args)
         backward = functools.partial(call.backward, call.gradient_layouts(grad_claims))
-        results = derive(call.outputs, list(call.parents.values()), backward)
+        derived = derive(call.outputs, list(call.parents.values()), backward)
+        # A result that left the tape on every rank, as through numpy(), has no gradient.
+        results = [y if on else y.detach() for y, on in zip(derived, call.on_tape, strict=True)]
         return results[0] if call.container is None else call.container(results)
 
     return mapped
+
+
+class _Report(NamedTuple):
+    """What every process must know of one rank's results."""
+
+    container: type | None
+    kinds: list[tuple[np.dtype, bool]]  # each result's dtype, and whether it is on a GPU
+    shapes: list[Shape]
+    on_tape: list[bool]
+    draws: int
 
 
 class _Call:
@@ -84,6 +99,7 @@ class _Call:
         self.inputs = {n: self._placed(parent, claims[n]) for n, parent in self.parents.items()}
         self.tapes: list[tuple[dict[int, Tensor], list[Tensor]]] = []
         self.outputs: list[DistArray] = []
+        self.on_tape: list[bool] = []
         self.container: type | None = None
 
     def _placed(self, tensor: Tensor, claim: PlacementsLike | None) -> DistArray:
@@ -96,31 +112,28 @@ class _Call:
         return redistribute(value, Layout(self.mesh, held if claim is None else claim, value.shape))
 
     def run(self, out_placements: Any) -> None:
-        start, reports = replace(random.stream), []
+        reports = []
         with validity_check((self.name,)):
             for position in self.ranks.positions:
                 # Every rank starts from the same random state, as ranks with one seed do.
-                with _inside_rank(), random.drawing_from(stream := replace(start)):
-                    container = self._run_rank(position)
-                kinds = [(t.shape, t.dtype, t.value.on_gpu) for t in self.tapes[-1][1]]
-                reports.append((container, kinds, stream.draws))
+                with _inside_rank(), random.drawing_from(replace(random.stream)):
+                    reports.append(self._run_rank(position))
         everyone = share((self.name,), self.ranks, reports)
-        self.container, first, _ = everyone[0]
-        random.stream.draws = max(draws for *_, draws in everyone)
-        if any([k[1:] for k in kinds] != [k[1:] for k in first] for _, kinds, _ in everyone):
+        self.container, kinds = everyone[0].container, everyone[0].kinds
+        if any(report.kinds != kinds for report in everyone):
             raise LayoutError(
                 f"{self.name} must return as many results, of one dtype, on each rank"
             )
-        claims = self._output_claims(out_placements, len(first))
-        for n, (_, dtype, on_gpu) in enumerate(first):
-            shapes = {
-                r: kinds[n][0] for r, (_, kinds, _) in zip(self.mesh.ranks, everyone, strict=True)
-            }
+        random.stream.draws = max(report.draws for report in everyone)
+        claims = self._output_claims(out_placements, len(kinds))
+        for n, (dtype, on_gpu) in enumerate(kinds):
+            shapes = dict(zip(self.mesh.ranks, (r.shapes[n] for r in everyone), strict=True))
             layout = Layout.from_local_shapes(self.mesh, claims[n], shapes)
             blocks = Blocks(self.ranks, [_block(results[n].value) for _, results in self.tapes])
             self.outputs.append(DistArray(layout, dtype, blocks, on_gpu))
+            self.on_tape.append(any(report.on_tape[n] for report in everyone))
 
-    def _run_rank(self, position: int) -> type | None:
+    def _run_rank(self, position: int) -> _Report:
         local = {
             n: Tensor(DistArray.without_mesh(v.blocks.at(position))) for n, v in self.inputs.items()
         }
@@ -137,7 +150,13 @@ class _Call:
                 "rank gets its own block and the gradient is reduced"
             )
         self.tapes.append((local, results))
-        return (list if isinstance(returned, list) else tuple) if several else None
+        return _Report(
+            (list if isinstance(returned, list) else tuple) if several else None,
+            [(y.dtype, y.value.on_gpu) for y in results],
+            [y.shape for y in results],
+            [y.requires_grad for y in results],
+            random.stream.draws,
+        )
 
     def _output_claims(self, claims: Any, n_outputs: int) -> Sequence[PlacementsLike]:
         if self.container is None:

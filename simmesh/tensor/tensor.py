@@ -103,6 +103,9 @@ class Tensor:
     def __float__(self) -> float:
         return float(self.item())
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __int__(self) -> int:
         return int(self.item())
 
@@ -184,6 +187,9 @@ class Tensor:
 
     def __pow__(self, exponent: Any) -> Tensor:
         return elementwise.power(self, exponent)
+
+    def __pos__(self) -> Tensor:
+        return self
 
     def __neg__(self) -> Tensor:
         return elementwise.NEGATIVE(self)

@@ -60,6 +60,12 @@ def test_every_rank_draws_from_the_same_random_state():
     assert (put_together(y) == 0).any()
 
 
+def test_a_result_that_went_through_numpy_has_no_gradient():
+    x = sm.shard_tensor(X, "x=2", "S0", requires_grad=True)
+    results = sm.local_map(lambda a: (a.numpy() * 2, a * 2), ["S0", "S0"])(x)
+    assert [y.requires_grad for y in results] == [False, True]
+
+
 def _fails_on_the_last_rank(block):
     if len(block) == 2:
         raise ValueError("the user's own")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import simmesh as sm
 from simmesh.models.llama import SwiGLU
-from tests.moe.cases import GATES, WIDTH, check_against_the_loop, edge_cases, moe_cases
+from tests.moe.cases import GATES, WIDTH, MoECase, check_against_the_loop, edge_cases, moe_cases
 from tests.support import calls, golden
 
 
@@ -47,6 +47,12 @@ def test_idle_experts_empty_ranks_hot_experts_drops_ties_and_negative_logits(kin
     for case, is_what_it_claims in edge_cases(kind):
         assert is_what_it_claims(check_against_the_loop(case)), case
         check_training(case)
+
+
+def test_a_model_whose_every_gradient_is_noise_raises_no_alarm():
+    # Every slot is dropped, and with two experts and top-2 the balance loss is a constant.
+    mesh, options = sm.ProcessMesh.parse("ep=1,dp=2,mp=3"), {"capacity": (0.0, 0.0)}
+    check_training(MoECase(mesh, "S0,S0,R", (2,), "gshard", 2, 1, 2, options, "negative"))
 
 
 PADDLE = golden("paddle_moe.json")

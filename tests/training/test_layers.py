@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -20,6 +23,16 @@ def test_parameters_are_leaves_that_need_a_gradient_each_once():
     ]
     with pytest.raises(ValueError, match=r"lack \['more.tied'"):
         model.set_state_dict({})
+
+
+def test_a_copy_of_a_layer_has_parameters_of_its_own():
+    original, x = sm.nn.Linear(2, 2), sm.shard_tensor(np.ones((2, 2)), "mp=2", "R")
+    copies = [pickle.loads(pickle.dumps(original)), copy.deepcopy(original)]
+    sm.ColWiseParallel().apply(original, "mp=2")
+    for twin in [*copies, copy.deepcopy(original)]:
+        np.testing.assert_allclose(twin(x).numpy(), original(x).numpy())
+        twin(x).sum().backward()
+        assert twin.weight.grad is not None and original.weight.grad is None
 
 
 @given(st.data())
