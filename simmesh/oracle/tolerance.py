@@ -136,13 +136,16 @@ class Context:
 
     def learn(self, subject: Subject, errors: Errors, switched: float = 0.0) -> None:
         """Take note of a tensor that passed, and of the share of ReLUs that it shows switched."""
-        self._switched = max(self._switched, 4 * switched)  # other layers have more, unseen
+        self.allow_switched_relus(switched)
         if subject.gradient:
             self._backward = max(self._backward, 0 if subject.vector else errors.whole)
         elif errors.whole and math.prod(subject.shape) > 1:
             self._forward = max(self._forward or 0, errors.whole)
         elif math.prod(subject.shape) >= 32 and not _GIVEN.search(subject.name):
             self._forward = self._forward or 0.0  # computed, and equal by more than chance
+
+    def allow_switched_relus(self, share: float) -> None:
+        self._switched = max(self._switched, 4 * share)  # other layers have more, unseen
 
     def is_noise(self, subject: Subject, stick: Yardstick, errors: Errors) -> bool:
         """Whether this error, though large for the tensor, is too small to mean anything.

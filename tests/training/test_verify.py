@@ -84,6 +84,26 @@ def test_a_gradient_that_is_pure_noise_raises_no_alarm():
     assert sm.verify(lambda mesh: scenario(mesh, Shifted()), "dp=3", steps=6).ok
 
 
+@pytest.mark.parametrize(("factor", "ok"), [(1, True), (1.125, False)])
+def test_a_relu_that_rounding_switches_raises_no_alarm_but_a_factor_does(factor, ok):
+    def build(mesh):
+        rng, parallel = np.random.default_rng(0), mesh.size > 1
+        weight = sm.to_tensor(np.ones(64), "float32", requires_grad=True)
+        x, shift = rng.normal(size=(64, 64)).astype("f"), np.zeros((64, 64), "f")
+        # One input is -1e-7 on one rank, and 1e-7 in parallel.
+        shift[0, 0], x[0, 0] = -1 + (1e-7 if parallel else -1e-7), 1
+
+        def loss(_, batch):
+            scaled = weight * (factor if parallel else 1)
+            same_value = scaled - (scaled - weight).detach()
+            return sm.relu(batch * same_value + shift).sum()
+
+        batches = sm.shard_dataloader([x], mesh, shard_dims=0)
+        return sm.Scenario(None, sm.optim.SGD(0.1, [weight]), batches, loss)
+
+    assert sm.verify(build, "dp=2").ok == ok
+
+
 def test_a_reference_written_apart_sees_what_both_runs_would_share():
     def plain(activation):
         class Plain(Scale):

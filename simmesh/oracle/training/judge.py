@@ -76,8 +76,18 @@ class Judge:
         value = DistArray.distribute(whole(self._parallel[name]), like.value.layout)
         return value.astype(like.dtype).on_device(like.value.on_gpu)
 
-    def findings(self) -> list[Finding]:
-        return [self._if_identical(pair) or self._in_full(pair) for pair in self.pairs]
+    def findings(self, reference: Step | None = None) -> list[Finding]:
+        """Before a gradient fails, ask the reference's step if a ReLU could have switched."""
+        found = [self._if_identical(pair) or self._in_full(pair) for pair in self.pairs]
+        first = next((finding.name for finding in found if not finding.ok), "")
+        if (
+            reference
+            and first.startswith("grad.")
+            and (share := reference.share_of_relus_in_doubt())
+        ):
+            self._context.allow_switched_relus(share)
+            return self.findings()
+        return found
 
     def _in_full(self, pair: Pair) -> Finding:
         return self.finding(pair.name, self._references[pair.name], pair.parallel)

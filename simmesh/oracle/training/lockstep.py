@@ -135,7 +135,7 @@ class _Lockstep:
             if ours.grad is not None or theirs.grad is not None
         ]
         judge = Judge([*outputs, loss, *gradients], self.report.mesh, self.may_transpose)
-        wrong, first = self._judge(judge), self.report.first
+        wrong, first = self._judge(judge, single), self.report.first
         if first and first.name.startswith("grad."):
             culprit = judge.culprit(parallel, single, {pair.layer for pair in wrong})
             self.report.first = replace(first, layer=culprit or first.layer)
@@ -152,9 +152,9 @@ class _Lockstep:
         norms = [] if ours is None or theirs is None else [Pair("clip_norm", "", ours, theirs)]
         self.compare_weights("weight", *norms)
 
-    def _judge(self, judge: Judge) -> list[Pair]:
+    def _judge(self, judge: Judge, single: Step | None = None) -> list[Pair]:
         """Add the findings to the report, and return the pairs that differ."""
-        findings = judge.findings()
+        findings = judge.findings(single)
         self.report.findings += findings
         wrong = [
             (pair, found) for pair, found in zip(judge.pairs, findings, strict=True) if not found.ok

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from simmesh.comm.device import to_host
 from simmesh.comm.processes import world
 from simmesh.comm.reductions import is_float
 from simmesh.layout import ProcessMesh
@@ -19,11 +20,14 @@ from simmesh.moe import MoELayer, NaiveGate, Routing
 from simmesh.nn import Layer
 from simmesh.optim import LinearWarmup
 from simmesh.optim.optimizers import Optimizer
+from simmesh.oracle.precision import precision_of
 from simmesh.oracle.training.report import bytes_by_rank
 from simmesh.oracle.training.scenario import Scenario
 from simmesh.parallel.data import pending_gradients
 from simmesh.tensor import Tensor, random
+from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.nested import dotted, map_leaves, named_leaves
+from simmesh.tensor.ops.elementwise import relu_listeners
 from simmesh.tensor.tensor import as_dtype
 
 OUTPUT = "output"  # the name of the whole model's
@@ -48,7 +52,21 @@ class Step:
     calls: list[LayerCall] = field(default_factory=list)  # as they were started
     routing: dict[str, list[Routing]] = field(default_factory=dict)
     backward_order: list[Tensor] = field(default_factory=list)
+    relu_inputs: list[DistArray] = field(default_factory=list)
     loss: Tensor = field(init=False)
+
+    def share_of_relus_in_doubt(self) -> float:
+        """The largest share, in any one ReLU call, of inputs that are within rounding of zero."""
+        shares = [0.0]
+        for value in self.relu_inputs:
+            for block in value.blocks.arrays if is_float(value.dtype) else []:
+                sizes = np.abs(to_host(block), dtype=np.float64)
+                rounding = 8 * precision_of(value.dtype).eps * sizes.sum() / max(sizes.size, 1)
+                # A rare zero is a sum that cancelled. Many are padding, which is zero in both runs.
+                zeros = np.count_nonzero(sizes == 0)
+                in_doubt = np.count_nonzero(sizes < rounding) - zeros * (zeros > sizes.size / 1e4)
+                shares.append(in_doubt / max(sizes.size, 1))
+        return float(max(world().allgather(("the count of ReLUs near zero",), max(shares))))
 
 
 class Run:
@@ -186,6 +204,8 @@ class Run:
         moes = [layer for _, layer in self.layers if isinstance(layer, MoELayer)]
         in_experts = {id(part) for moe in moes for part in moe.experts.sublayers()}
         with ExitStack() as undo:
+            relu_listeners.append(step.relu_inputs)
+            undo.callback(relu_listeners.pop)
             for name, layer in self.layers:
                 if id(layer) in in_experts:
                     continue

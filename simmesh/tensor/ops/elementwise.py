@@ -8,6 +8,7 @@ import numpy as np
 
 from simmesh.comm.device import Array
 from simmesh.tensor.dispatch import Op
+from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.tensor import Tensor, as_operands, as_tensor
 
 ONE, TWO, THREE = "...->...", "...,...->...", "...,...,...->..."
@@ -121,8 +122,15 @@ def tanh(x: Any) -> Tensor:
     return TANH(as_tensor(x))
 
 
+# Lists that each get every ReLU's input: sm.verify must know if rounding could have switched one.
+relu_listeners: list[list[DistArray]] = []
+
+
 def relu(x: Any) -> Tensor:
-    return RELU(as_tensor(x))
+    tensor = as_tensor(x)
+    for inputs in relu_listeners:
+        inputs.append(tensor.value)
+    return RELU(tensor)
 
 
 def sigmoid(x: Any) -> Tensor:
