@@ -31,6 +31,11 @@ def beside(other: Array, array: np.ndarray) -> Array:
     return to_gpu(array) if is_on_gpu(other) else array
 
 
+def add_at(target: Array, key: tuple[Any, ...], values: Array) -> None:
+    """`np.add.at`, which NumPy does not pass on to CuPy when the key is a tuple."""
+    (sys.modules["cupy"] if is_on_gpu(target) else np).add.at(target, key, values)
+
+
 def require_gpu() -> None:
     """Raise unless CuPy imports and sees a GPU."""
     try:

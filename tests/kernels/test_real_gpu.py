@@ -20,7 +20,9 @@ def test_millions_of_slots_give_the_same_answer_every_time(cupy, n_expert):
         assert_equals_reference(cupy, op, args)
         args = [on_device(cupy, arg) for arg in args.values()]
         first, *others = (getattr(kernels_cupy, op)(*args) for _ in range(20))
-        assert all(cupy.array_equal(first, other) for other in others)
+        if not isinstance(first, tuple):
+            first, others = (first,), [(other,) for other in others]
+        assert all(all(map(cupy.array_equal, first, other)) for other in others)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -28,7 +28,7 @@ a.max(initial=0); np.add(a, 1, where=a > 1); np.argsort(a, stable=True); a.argso
 np.maximum.reduce(a); np.maximum.accumulate(a); np.add.at(a, [0], 1); a.astype('f8', casting='safe')
 a.reshape(i[2], -1); np.split(a, i[1:2], 1); np.lexsort((i, i)); np.take_along_axis(a, a.argsort())
 a.astype(object); a.astype(ml_dtypes.float8_e4m3fn); b.argsort(); b[None] @ b.T[None]
-np.einsum('ij,kj->ik', b, b); np.add.at(b, i % 2, 1)
+np.einsum('ij,kj->ik', b, b); np.add.at(b, i % 2, 1); np.add.at(a, (i % 2,), 1)
 """
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from simmesh.comm.blocks import Blocks
-from simmesh.comm.device import Array, beside
+from simmesh.comm.device import Array, add_at, beside
 from simmesh.comm.failures import validity_check
 from simmesh.comm.transport import share
 from simmesh.layout import NO_MESH, Layout, LayoutError, Shape
@@ -76,7 +76,7 @@ def _take_gradient(g: Array, out: Array, x: Array, ids: Array, held: Array, axis
     if len(held):
         at, found = _find(ids.ravel(), held)
         rows = g.reshape(_with_length(x.shape, axis, ids.size))
-        np.add.at(grad, _at(axis, at[found]), rows[_at(axis, found)])
+        add_at(grad, _at(axis, at[found]), rows[_at(axis, found)])
     return grad
 
 
@@ -92,7 +92,7 @@ def _along_key(ids: Array, axis: int) -> tuple[Array, ...]:
 
 def _along_gradient(g: Array, out: Array, x: Array, ids: Array, axis: int) -> Array:
     grad = np.zeros_like(x)
-    np.add.at(grad, _along_key(ids, axis), g)
+    add_at(grad, _along_key(ids, axis), g)
     return grad
 
 

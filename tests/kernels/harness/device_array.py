@@ -56,7 +56,7 @@ class ndarray:
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Use `.get()`.")
 
     def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
-        if ufunc.__name__ not in API:
+        if ufunc.__name__ not in API or any(isinstance(x, tuple) for x in inputs):
             return NotImplemented
         return call_ufunc(ufunc, method, inputs, kwargs)
 
