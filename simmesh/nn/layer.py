@@ -21,7 +21,7 @@ class Frame:
 
     layer: Layer
     notes: dict[object, Any] = field(default_factory=dict)
-    on_exit: list[Callable[[], None]] = field(default_factory=list)
+    on_exit: list[Callable[[], object]] = field(default_factory=list)
 
 
 frames: list[Frame] = []

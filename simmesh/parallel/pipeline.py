@@ -12,6 +12,7 @@ from simmesh.layout import ProcessMesh
 from simmesh.nn import Layer
 from simmesh.nn.layer import frames
 from simmesh.parallel.plan import layout_on, map_tensors, matching, moved_to, nearest, put
+from simmesh.tensor.dispatch import meeting_rules
 from simmesh.tensor.nested import dotted
 from simmesh.tensor.placing import move
 from simmesh.tensor.tensor import Tensor
@@ -35,13 +36,13 @@ def split_into_stages(
     stages, cuts = mesh.sub_meshes(dim), _cuts(model, split_spec, mesh.shape[dim])
     keys = [global_spec] if isinstance(global_spec, str) else global_spec
     everywhere = {name for key in keys for name, _, _ in matching(model, key)}
-    homes: dict[Tensor, ProcessMesh] = {}
-    stage = 0
+    pipeline, stage = _Pipeline(mesh, dim), 0
+    model.register_forward_pre_hook(pipeline.enter)
     for name, layer in _units("", model, {*cuts, *everywhere}):
         points = cuts.get(name, []) if len(stages) > 1 else []
         stage += SplitPoint.BEGINNING in points
         if name not in everywhere:
-            _settle_on(stages[stage], dim, layer, homes)
+            pipeline.settle(layer, stages[stage])
         stage += SplitPoint.END in points
 
 
@@ -92,28 +93,39 @@ def _is_callable(layer: Layer) -> bool:
     return type(layer).forward is not Layer.forward
 
 
-def _settle_on(stage: ProcessMesh, dim: int, unit: Layer, homes: dict[Tensor, ProcessMesh]) -> None:
-    def arrive(x: Tensor) -> Tensor:
+class _Pipeline:
+    def __init__(self, mesh: ProcessMesh, dim: int) -> None:
+        self.dim, self.settled = dim, set[Tensor]()
+        # The whole mesh comes before every stage, since each has a copy of what is on it.
+        self.order = {mesh: -1} | {stage: n for n, stage in enumerate(mesh.sub_meshes(dim))}
+
+    def settle(self, unit: Layer, stage: ProcessMesh) -> None:
+        """Put a layer on a stage. A tied weight stays on the first stage that has it."""
+
+        def receive(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            self.enter(layer, args)
+            return map_tensors(partial(self.send, stage), (args, kwargs))
+
+        for _, layer in _units("unit", unit, set()):
+            layer.register_forward_pre_hook(receive, with_kwargs=True)
+        for tensor in unit.state_dict().values():
+            # A constant without a mesh works on any.
+            if tensor not in self.settled and (tensor.requires_grad or tensor.process_mesh):
+                self.settled.add(tensor)
+                put(tensor, moved_to(layout_on(tensor, stage), stage, self.dim))
+
+    def send(self, stage: ProcessMesh, x: Tensor) -> Tensor:
         if x.process_mesh is None or x.process_mesh == stage:
             return x
-        return move(x, moved_to(x.layout_in_use or x.value.layout, stage, dim))
+        return move(x, moved_to(x.layout_in_use or x.value.layout, stage, self.dim))
 
-    def receive(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return map_tensors(arrive, (args, kwargs))
+    def enter(self, layer: Layer, args: tuple[Any, ...]) -> None:
+        meeting_rules.append(self.meet)
+        frames[-1].on_exit.append(meeting_rules.pop)
 
-    def borrow(name: str, layer: Layer, args: tuple[Any, ...]) -> None:
-        """A tied weight lives on the first stage that uses it. Its gradient is sent back there."""
-        weight = getattr(layer, name)
-        frames[-1].on_exit.append(partial(setattr, layer, name, weight))
-        setattr(layer, name, arrive(weight))
-
-    for _, layer in _units("unit", unit, set()):
-        layer.register_forward_pre_hook(receive, with_kwargs=True)
-    for layer in unit.sublayers(include_self=True):
-        for name, tensor in layer.own_tensors():
-            if not tensor.requires_grad and tensor.process_mesh is None:
-                continue  # a constant works on any mesh
-            if homes.setdefault(tensor, stage) == stage:
-                put(tensor, moved_to(layout_on(tensor, stage), stage, dim))
-            else:
-                layer.register_forward_pre_hook(partial(borrow, name))
+    def meet(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        """An op runs on its latest operand's stage: so a residual or a tied weight is sent on."""
+        meshes = {x.process_mesh for x in operands if x.process_mesh}
+        if len(meshes) < 2 or not meshes <= self.order.keys():
+            return operands
+        return [self.send(max(meshes, key=self.order.__getitem__), x) for x in operands]

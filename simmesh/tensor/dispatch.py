@@ -23,6 +23,9 @@ Kernel = Callable[..., Array]
 Settings = tuple[tuple[str, Any], ...]
 
 OPS: dict[str, Op] = {}
+# Operands on different meshes are an error, unless the last of these brings them to one. A
+# pipeline adds one while it runs.
+meeting_rules: list[Callable[[Sequence[Tensor]], Sequence[Tensor]]] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +50,8 @@ class Op:
         OPS[self.name] = self
 
     def __call__(self, *operands: Tensor, **settings: Any) -> Tensor:
+        if meeting_rules:
+            operands = tuple(meeting_rules[-1](operands))
         values = [t.value if t.layout_in_use is None else t.in_use() for t in operands]
         plan = _plan(self, tuple([(v.layout, v.dtype) for v in values]), tuple(settings.items()))
         on_gpu = True in [v.on_gpu for v in values]

@@ -71,6 +71,25 @@ def test_stages_by_split_points_and_a_layer_that_belongs_to_none():
     assert model.norm.weight.process_mesh is None
 
 
+def test_residuals_and_a_tied_weight_cross_stages_in_the_parents_own_code():
+    class Tied(Net):
+        def forward(self, ids):
+            return super().forward(ids) + self.layers[1](self.embed(ids))[0] @ self.embed.weight.T
+
+    def build(mesh):
+        model = Tied()
+        optimizer = sm.optim.AdamW(0.1, model.parameters())
+        if mesh.size > 1:
+            config = {"pp_config": {"split_spec": "layers"}, "dp_config": {"sharding_level": 3}}
+            sm.parallelize(model, optimizer, mesh, config)
+        batches = sm.shard_dataloader([(IDS, np.ones((5, 2, 7)))], mesh, shard_dims="dp")
+        return sm.Scenario(model, optimizer, batches, lambda m, b: sm.nn.mse_loss(m(b[0]), b[1]))
+
+    assert sm.verify(build, "dp=2,pp=2", steps=2).ok
+    with pytest.raises(sm.LayoutError, match="different meshes"):  # but not outside the model
+        sm.shard_tensor(1, "pp=1 [0]", "R") + sm.shard_tensor(1, "pp=1 [1]", "R")
+
+
 def test_micro_batches_are_weighted_and_reduced_once():
     labels = np.where(np.arange(10).reshape(5, 2) % 3, IDS, -100)
     labels[4] = -100
