@@ -66,9 +66,8 @@ class Attention(Layer):
 
     def __init__(self, config: LlamaConfig) -> None:
         self.config, width = config, config.hidden_size
-        queries, keys = (
-            n * config.head_size for n in (config.num_attention_heads, config.kv_heads)
-        )
+        queries = config.num_attention_heads * config.head_size
+        keys = config.kv_heads * config.head_size
         self.q_proj = Linear(width, queries, config.attention_bias, config.dtype)
         self.k_proj = Linear(width, keys, config.attention_bias, config.dtype)
         self.v_proj = Linear(width, keys, config.attention_bias, config.dtype)

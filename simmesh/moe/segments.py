@@ -74,10 +74,8 @@ class Segments:
         """The table: how many slots of each segment chose each expert."""
 
         def rows(position: int) -> Table:
-            slots, table = (
-                as_rows(ids.blocks.at(position)),
-                np.zeros((self.depth, n_expert), np.int64),
-            )
+            slots = as_rows(ids.blocks.at(position))
+            table = np.zeros((self.depth, n_expert), np.int64)
             for n, segment in enumerate(self.at(position)):
                 table[n] = to_host(ops_for(slots).number_count(slots[segment.rows], n_expert))
             return table

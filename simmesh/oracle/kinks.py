@@ -20,10 +20,8 @@ def switched_share(match: Mismatch) -> float:
         return 0.0
     switched, least = 0, evidence.precision.eps**2 * evidence.stick.rms  # less is an underflow
     for block in match.tiling.blocks:
-        expected, actual = (
-            evidence.reference[select(block.axes)],
-            evidence.piece(block.copies[0][0]),
-        )
+        expected = evidence.reference[select(block.axes)]
+        actual = evidence.piece(block.copies[0][0])
         one_is_zero = (expected == 0) != (actual == 0)
         switched += sum(int((side[one_is_zero] > least).sum()) for side in (expected, actual))
     return switched / max(int(np.count_nonzero(evidence.reference)), 1)

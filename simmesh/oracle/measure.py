@@ -127,10 +127,8 @@ class Yardstick:
 
     def tame(self, values: Array, expected: Array) -> tuple[Array, Array]:
         """Both arrays in the working dtype, with nothing in them that would swamp a norm."""
-        actual, wanted = (
-            values.astype(self.dtype, copy=False),
-            expected.astype(self.dtype, copy=False),
-        )
+        actual = values.astype(self.dtype, copy=False)
+        wanted = expected.astype(self.dtype, copy=False)
         if self._ordinary:
             return actual, wanted
         finite = np.isfinite(wanted)

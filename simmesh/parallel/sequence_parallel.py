@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from simmesh.layout import ProcessMesh, R, Shard
+from simmesh.layout import Placement, ProcessMesh, R, Shard
 from simmesh.nn import Layer
 from simmesh.parallel import regions
-from simmesh.parallel.plan import Plan, layout_on, placed
+from simmesh.parallel.plan import Plan, placed
 from simmesh.tensor.tensor import Tensor, as_tensor
 
 
@@ -44,6 +44,9 @@ class _SequencePlan(Plan):
         ]
         return 0 if not self.need_transpose and any(p.is_shard(1) for p in others) else 1
 
+    def held(self, x: Tensor) -> Placement:
+        return x.placements[x.process_mesh.dim(self.mesh_dim)] if x.process_mesh else R
+
     def swapped(self, x: Tensor) -> Tensor:
         """[tokens, features] has no batch axis to swap with."""
         return x.swapaxes(0, 1) if self.need_transpose and x.ndim >= 3 else x
@@ -54,9 +57,7 @@ class _SequencePlan(Plan):
 
     def gather(self, mesh: ProcessMesh, x: Tensor) -> Tensor:
         x = self.swapped(x)
-        layout = layout_on(x, mesh)
-        held = layout.placements[layout.mesh.dim(self.mesh_dim)]
-        return x if held == R else placed(x, mesh, self.mesh_dim, R)
+        return x if self.held(x) == R else placed(x, mesh, self.mesh_dim, R)
 
     def before(self, layer: Layer, step: Callable[[Tensor], Tensor]) -> None:
         def hook(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -68,12 +69,8 @@ class _SequencePlan(Plan):
         layer.register_forward_post_hook(lambda layer, args, output: _on_first(step, output))
 
     def gather_input(self, mesh: ProcessMesh, x: Tensor) -> Tensor:
-        whole = self.gather(mesh, x)
-        held = layout_on(x, mesh)
-        regions.tell(
-            regions.GATHERED, self.mesh_dim, held.placements[held.mesh.dim(self.mesh_dim)] != R
-        )
-        return whole
+        regions.tell(regions.GATHERED, self.mesh_dim, self.held(x) != R)
+        return self.gather(mesh, x)
 
 
 class SequenceParallelBegin(_SequencePlan):
@@ -106,8 +103,7 @@ class SequenceParallelDisable(_SequencePlan):
 
     def attach(self, layer: Layer, mesh: ProcessMesh) -> None:
         def enter(x: Tensor) -> Tensor:
-            layout = layout_on(self.swapped(x.detach()), mesh)
-            held = layout.placements[layout.mesh.dim(self.mesh_dim)]
+            held = self.held(self.swapped(x.detach()))
 
             def axis_for(y: Tensor) -> int | None:
                 """The output goes back to the axis on which the input came."""

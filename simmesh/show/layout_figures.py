@@ -46,10 +46,8 @@ def layout_figure(layout: Layout, dtype: np.dtype) -> Figure:
 
 def reshard_figure(source: Layout, target: Layout, dtype: np.dtype) -> Figure:
     """The ranks before and after each step. Data keeps its colour as it moves."""
-    route, colouring = (
-        moves(source, target, dtype.itemsize),
-        source if any(source.splits) else target,
-    )
+    route = moves(source, target, dtype.itemsize)
+    colouring = source if any(source.splits) else target
     layouts = [source, *(move.after for move in route)]
     names = [text(format_placements(x.placements), "accent", 14, True) for x in layouts]
     rows = [[names[0], ranks_figure(source, colouring)]]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from simmesh.comm.blocks import Blocks, common_spread
+from simmesh.comm.blocks import Blocks, Spread, common_spread
 from simmesh.comm.device import Array
 from simmesh.comm.reductions import is_float, is_narrow
 from simmesh.layout import NO_MESH, Layout, LayoutError, ProcessMesh, Shape
@@ -75,10 +75,9 @@ class Op:
         return result
 
     def factors(self, shapes: tuple[Shape, ...], **settings: Any) -> Factors:
-        given = self.signature
-        return resolve(
-            Signature(given) if isinstance(given, str) else given(*shapes, **settings), shapes
-        )
+        if isinstance(self.signature, str):
+            return resolve(Signature(self.signature), shapes)
+        return resolve(self.signature(*shapes, **settings), shapes)
 
     def linear_groups(self, n_operands: int) -> rules.Groups:
         return [range(n_operands)] if self.linear is None else self.linear
@@ -108,12 +107,9 @@ class _Plan:
         ]
         self.operands, self.result = rules.choose_layouts(factors, linear, op.reduce_type, held)
         self.moves = [None if a == b else b for a, b in zip(given, self.operands, strict=True)]
-        self.op, self.dtypes, self.settings, self.broadcast = (
-            op,
-            dtypes,
-            settings,
-            factors.broadcast,
-        )
+        self.op, self.dtypes, self.settings = op, dtypes, settings
+        self.broadcast = factors.broadcast
+        # For each operand, a bit for every mesh dim along which it is Partial.
         self.terms = [sum(1 << dim for dim, _ in layout.partials) for layout in self.operands]
         self.kernel = self.bind(op.kernel, self.dtype)
         floats = [n for n, dtype in enumerate(dtypes) if is_float(dtype) and op.gradient(n)]
@@ -123,17 +119,15 @@ class _Plan:
         kernel = partial(kernel, **dict(self.settings)) if self.settings else kernel
         if not any(map(is_narrow, (dtype, *self.dtypes))):
             return kernel
-        return lambda *blocks: kernel(*map(widen, blocks)).astype(dtype)
+        return lambda *blocks: kernel(*map(_widen, blocks)).astype(dtype)
 
 
 _plan = lru_cache(maxsize=8192)(_Plan)
 
 
-def widen(block: Array) -> Array:
-    return block.astype(np.float32) if is_narrow(getattr(block, "dtype", _INT)) else block
-
-
-_INT = np.dtype(int)
+def _widen(block: Array) -> Array:
+    """A sized kernel's last argument is a shape, which has no dtype."""
+    return block.astype(np.float32) if hasattr(block, "dtype") and is_narrow(block.dtype) else block
 
 
 def _common_mesh(op: Op, layouts: Sequence[Layout]) -> ProcessMesh:
@@ -164,7 +158,7 @@ def _result(
 
 
 @lru_cache(maxsize=1024)
-def _block_shapes(layout: Layout, common: Any) -> list[Shape]:
+def _block_shapes(layout: Layout, common: Spread) -> list[Shape]:
     return list(map(layout.shape_at, common.positions))
 
 

@@ -80,11 +80,10 @@ class Judge:
         """Before a gradient fails, ask the reference's step if a ReLU could have switched."""
         found = [self._if_identical(pair) or self._in_full(pair) for pair in self.pairs]
         first = next((finding.name for finding in found if not finding.ok), "")
-        if (
-            reference
-            and first.startswith("grad.")
-            and (share := reference.share_of_relus_in_doubt())
-        ):
+        share = (
+            reference.share_of_relus_in_doubt() if reference and first.startswith("grad.") else 0
+        )
+        if share:
             self._context.allow_switched_relus(share)
             return self.findings()
         return found
