@@ -39,6 +39,7 @@ _SIZES = (
     "num_hidden_layers",
     "num_attention_heads",
 )
+_OPTIONAL = ("num_key_value_heads", "head_dim", "sliding_window", "pad_token_id")
 # Options that change the model, with the values at which they do not.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
@@ -126,9 +127,11 @@ def read_config(path: Path, dtype: str) -> LlamaConfig:
                 f"{path} must give {key} as a positive integer, not {given.get(key)!r}"
             )
     known = {field.name for field in fields(LlamaConfig)} - set(_UNREAD[kind])
-    return LlamaConfig(
-        **_DEFAULTS[kind] | {k: v for k, v in given.items() if k in known}, dtype=dtype
-    )
+    options = _DEFAULTS[kind] | {key: value for key, value in given.items() if key in known}
+    for key, value in options.items():
+        if not isinstance(value, int | float) and not (value is None and key in _OPTIONAL):
+            raise ValueError(f"{path} must give {key} as a number or a boolean, not {value!r}")
+    return LlamaConfig(**options, dtype=dtype)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -202,6 +202,7 @@ def test_a_bfloat16_checkpoint_in_several_files(folder):
         ({"num_hidden_layers": 1}, "has no use for"),
         ({"tie_word_embeddings": True}, "lm_head.weight"),
         ({"intermediate_size": 25}, "needs floats of shape (25, 32)"),
+        ({"rms_norm_eps": "1e-5"}, "must give rms_norm_eps as a number"),
         ({"vocab_size": None}, "must give vocab_size"),
     ],
 )
