@@ -1,11 +1,9 @@
 """Compare a parallel run's dump with a single-device run's, and name the first wrong tensor."""
 
 import json
-import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
+from simmesh.cli.progress import progress_bar
 from simmesh.oracle.report import check
 
 
@@ -36,7 +34,7 @@ def run(args: Namespace) -> int:
             raise ValueError(
                 f"cannot read --rename {entry}: write OLD=NEW, or OLD= to drop a prefix"
             )
-    with _progress_bar() as progress:
+    with progress_bar("checking") as progress:
         report = check(
             args.reference,
             args.ranks,
@@ -61,16 +59,3 @@ def run(args: Namespace) -> int:
 
         print_check_report(report, Console(), args.all)
     return 0 if report.ok else 1
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("checking", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import runpy
 import sys
 import traceback
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from simmesh.cli.progress import progress_bar
 from simmesh.comm.processes import ProcessError, world
 from simmesh.layout import ProcessMesh, as_mesh
 from simmesh.oracle.training import builtin
@@ -120,7 +122,8 @@ def _job_from_file(path: Path, args: Namespace) -> _Job:
 
 
 def _verify(job: _Job, args: Namespace) -> Report:
-    with _progress(job) as advance, _blaming(job.file):
+    done = itertools.count(1)
+    with progress_bar(job.name, job.steps) as progress, _blaming(job.file):
         return verify(
             job.builds.parallel,
             job.mesh,
@@ -131,7 +134,7 @@ def _verify(job: _Job, args: Namespace) -> Report:
             dtype=args.dtype,
             device=args.device,
             dump=args.dump,
-            on_step=advance,
+            on_step=lambda: progress(next(done), job.steps),
         )
 
 
@@ -151,17 +154,3 @@ def _blaming(file: Path | None) -> Iterator[None]:
         for note in getattr(error, "__notes__", []):
             blamed.add_note(note)
         raise blamed from None
-
-
-@contextlib.contextmanager
-def _progress(job: _Job) -> Iterator[Callable[[], None] | None]:
-    if world().index or not sys.stderr.isatty():
-        yield None
-        return
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(escape(job.name), total=job.steps)
-        yield lambda: bar.advance(task)
