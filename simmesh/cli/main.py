@@ -15,6 +15,7 @@ from simmesh import __version__
 from simmesh.comm.failures import together
 from simmesh.comm.launcher import LauncherError
 from simmesh.comm.processes import ProcessError, alone, world
+from simmesh.show.words import printable
 
 COMMANDS = {
     "verify": "train a scenario in parallel and on one rank, and compare every step",
@@ -80,7 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _refuse(error: Exception, as_json: bool) -> None:
     origin = [note.splitlines()[0].rstrip(".:") for note in getattr(error, "__notes__", [])[:1]]
-    text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(error))
+    text = "\n".join(map(printable, str(error).split("\n")))
     text = (text or type(error).__name__) + "".join(
         f" ({note})" for note in origin if "process 0" not in note
     )

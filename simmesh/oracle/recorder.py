@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,6 +10,7 @@ from simmesh.layout import PlacementsLike, as_placements
 from simmesh.oracle.files.safetensors import write_safetensors
 from simmesh.oracle.files.stored import Array, Claim
 from simmesh.oracle.frameworks import current_rank, snapshot, watch_layers
+from simmesh.tensor.nested import named_leaves
 
 __all__ = ["Recorder"]
 
@@ -45,7 +46,7 @@ class Recorder:
         claim = (
             None if placements is None else Claim(tuple(map(repr, as_placements(placements))), ())
         )
-        taken = [self._take(key, leaf, claim) for key, leaf in _leaves(name, value)]
+        taken = [self._take(key, leaf, claim) for key, leaf in named_leaves(value, name)]
         if not any(taken) and not hasattr(value, "shape"):
             raise ValueError(f"cannot record {name!r}: {type(value).__name__} holds no tensor")
 
@@ -78,7 +79,7 @@ class Recorder:
             write_safetensors(file, values, claims, self._routes)
 
     def _files(self, path: str, rank: int | None, pending: Mapping[str, Any]) -> dict[int, str]:
-        snapshots = [snapshot(leaf) for _, leaf in _leaves("", pending)]
+        snapshots = [snapshot(leaf) for _, leaf in named_leaves(pending)]
         values = [*self._values.values(), *(taken[0] for taken in snapshots if taken)]
         devices = sorted({rank for value in values if isinstance(value, dict) for rank in value})
         if "{rank}" not in path:
@@ -112,7 +113,7 @@ class Recorder:
         self._add_if_wanted(f"{name}.out{again}".removeprefix("."), output)
 
     def _add_if_wanted(self, name: str, value: Any) -> None:
-        for key, leaf in _leaves(name, value):
+        for key, leaf in named_leaves(value, name):
             if any(fnmatchcase(key, glob) for glob in self._only):
                 self._take(key, leaf)
 
@@ -126,11 +127,3 @@ class Recorder:
         if known := claim or taken[1]:
             self._claims[name] = known
         return True
-
-
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping | list | tuple):
-        for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(f"{name}.{key}", child)
-    else:
-        yield name, value

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from simmesh.oracle.finding import Finding, listing
 from simmesh.oracle.report import CheckReport
+from simmesh.show.words import printable
 
 __all__ = ["describe_finding", "findings_table", "plain", "print_check_report", "print_grades"]
 
@@ -18,7 +19,7 @@ _BEFORE = 5  # matches shown ahead of the first mismatch
 
 def plain(text: str, style: str = "") -> Text:
     """Text in which control characters are spelled out, so that none reaches the terminal."""
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text), style)
+    return Text(printable(text), style)
 
 
 def describe_finding(finding: Finding) -> RenderableType:
