@@ -8,8 +8,9 @@ import numpy as np
 
 from simmesh.comm.blocks import Blocks
 from simmesh.layout import Layout
-from simmesh.moe.segments import Table, as_rows, group_sizes, segments_of
+from simmesh.moe.segments import Table, group_sizes, segments_of
 from simmesh.tensor.distarray import DistArray
+from simmesh.tensor.ops.products import as_rows
 from simmesh.tensor.tensor import Tensor
 
 

@@ -15,10 +15,11 @@ from simmesh.layout import Layout
 from simmesh.layout.runs import chunk, to_array
 from simmesh.moe import routing
 from simmesh.moe.kernels import ops_for
-from simmesh.moe.segments import Table, as_rows, by_expert, segments_of
+from simmesh.moe.segments import Table, by_expert, segments_of
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.ops.elementwise import where
 from simmesh.tensor.ops.indexing import take_along_axis
+from simmesh.tensor.ops.products import as_rows
 from simmesh.tensor.redistribute import redistribute
 from simmesh.tensor.tensor import Tensor
 

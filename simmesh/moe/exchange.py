@@ -18,8 +18,8 @@ from simmesh.comm.ragged import Counts, gather_rows, scatter_rows
 from simmesh.layout import Layout, ProcessMesh, R, Shard
 from simmesh.layout.placement import Ragged
 from simmesh.moe.kernels import ops_for
-from simmesh.moe.segments import as_rows
 from simmesh.tensor.distarray import DistArray
+from simmesh.tensor.ops.products import as_rows
 from simmesh.tensor.redistribute import redistribute
 from simmesh.tensor.tensor import Tensor, derive
 

@@ -17,11 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simmesh.comm.blocks import Blocks
-from simmesh.comm.device import Array, to_host
+from simmesh.comm.device import to_host
 from simmesh.layout import Layout, R, Shard
 from simmesh.layout.runs import chunk, to_array, to_index
 from simmesh.moe.kernels import ops_for
 from simmesh.tensor.distarray import DistArray
+from simmesh.tensor.ops.products import as_rows
 from simmesh.tensor.redistribute import redistribute
 
 Table = NDArray[np.int64]
@@ -112,11 +113,6 @@ class Segments:
 
 
 segments_of = lru_cache(maxsize=64)(Segments)
-
-
-def as_rows(block: Array) -> Array:
-    """A block with one row for each token."""
-    return block.reshape(math.prod(block.shape[:-1]), block.shape[-1])
 
 
 def by_expert(layout: Layout) -> Layout:

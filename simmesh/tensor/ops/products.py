@@ -10,19 +10,20 @@ from simmesh.tensor.dispatch import Op
 from simmesh.tensor.tensor import Tensor, as_tensor
 
 
-def _rows(x: Array) -> Array:
+def as_rows(x: Array) -> Array:
+    """A block as a matrix, with one row for each token."""
     return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _project(x: Array, w: Array) -> Array:
     # One large product is faster than one for each leading index.
-    return x @ w if x.ndim == 2 else (_rows(x) @ w).reshape(*x.shape[:-1], w.shape[1])
+    return x @ w if x.ndim == 2 else (as_rows(x) @ w).reshape(*x.shape[:-1], w.shape[1])
 
 
 MATMUL = Op(
     "matmul",
     _project,
-    (lambda g, out, x, w: _project(g, w.T), lambda g, out, x, w: _rows(x).T @ _rows(g)),
+    (lambda g, out, x, w: _project(g, w.T), lambda g, out, x, w: as_rows(x).T @ as_rows(g)),
     "...k,kn->...n",
     linear=[(0,), (1,)],
 )
