@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simmesh.layout.errors import LayoutError
-from simmesh.layout.mesh import ProcessMesh
+from simmesh.layout.mesh import NO_MESH, ProcessMesh
 from simmesh.layout.notation import PlacementsLike, as_placements, format_placements
 from simmesh.layout.placement import Partial, Placement, R, Ragged, Shard, Split, shard
 from simmesh.layout.runs import Runs, count, merge, piece, select, to_index
@@ -122,6 +122,10 @@ class Layout:
     def all_splits(self) -> Splits:
         """`splits`, with the mesh dims of size 1 too."""
         return _splits(self.placements, len(self.shape))
+
+    def met_on(self, mesh: ProcessMesh) -> Layout:
+        """This layout; or, if it has no mesh of its own, Replicate on `mesh`."""
+        return Layout.replicated(mesh, self.shape) if self.mesh is NO_MESH else self
 
     def reduced(self) -> Layout:
         """This layout with Replicate in place of every Partial."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from simmesh.layout import NO_MESH, Layout, LayoutError, Placement, ProcessMesh, R, as_mesh
+from simmesh.layout import Layout, LayoutError, Placement, ProcessMesh, R, Shard, as_mesh
 from simmesh.nn import Layer
 from simmesh.tensor.nested import map_leaves
 from simmesh.tensor.placing import move, require_same_everywhere
@@ -63,9 +63,7 @@ def all_or_nothing(model: Layer) -> Iterator[None]:
 
 
 def layout_on(tensor: Tensor, mesh: ProcessMesh) -> Layout:
-    """The tensor's layout; or Replicate on `mesh`, if it has no mesh of its own."""
-    layout = tensor.value.layout
-    return Layout.replicated(mesh, layout.shape) if layout.mesh is NO_MESH else layout
+    return tensor.value.layout.met_on(mesh)
 
 
 def moved_to(layout: Layout, sub_mesh: ProcessMesh, dim: int) -> Layout:
@@ -83,13 +81,13 @@ def put(parameter: Tensor, layout: Layout) -> None:
     parameter.value = redistribute(parameter.value, layout)
 
 
-def shard_parameter(parameter: Tensor, mesh: ProcessMesh, name: str, placement: Placement) -> None:
+def shard_parameter(parameter: Tensor, mesh: ProcessMesh, name: str, placement: Shard) -> None:
     layout = layout_on(parameter, mesh)
     dim = layout.mesh.dim(name)
     held = layout.placements[dim]
     if held == R:
         put(parameter, layout.placing(dim, placement))
-    elif repr(held).partition("@")[0] != repr(placement):
+    elif not isinstance(held, Shard) or replace(held, shard_order=None) != placement:
         raise LayoutError(
             f"two plans disagree on a parameter: it is {parameter.value}, and now should be "
             f"{placement} over {name}. Make the keys match different layers; a tied weight needs "

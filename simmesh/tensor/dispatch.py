@@ -100,7 +100,7 @@ class _Plan:
             factors, self.dtype = _result(op, tuple(x.shape for x in given), dtypes, settings)
         except ValueError as error:
             raise type(error)(f"{op.name} of {' and '.join(map(str, given))}: {error}") from None
-        held = [Layout.replicated(mesh, x.shape) if x.mesh is NO_MESH else x for x in given]
+        held = [layout.met_on(mesh) for layout in given]
         # A sum that wraps or rounds in one dtype is not the same sum in another.
         linear = [
             g for g in op.linear_groups(len(given)) if all(dtypes[n] == self.dtype for n in g)

@@ -59,9 +59,7 @@ def move(tensor: Tensor, target: Layout) -> Tensor:
     source = tensor.value.layout
 
     def backward(grad: DistArray) -> list[DistArray]:
-        # A tensor with no mesh is replicated on the one that it met.
-        back = Layout.replicated(target.mesh, source.shape) if source.mesh is NO_MESH else source
-        return [redistribute(grad, back.reduced())]
+        return [redistribute(grad, source.met_on(target.mesh).reduced())]
 
     return derive([redistribute(tensor.value, target)], [tensor], backward)[0]
 

@@ -151,9 +151,7 @@ class Tensor:
 
     def accumulate_grad(self, grad: DistArray) -> None:
         layout = self.grad_layout or self.value.layout.reduced()
-        if layout.mesh is NO_MESH:
-            layout = Layout.replicated(grad.mesh, self.shape)
-        grad = redistribute(grad, layout)
+        grad = redistribute(grad, layout.met_on(grad.mesh))
         if self.grad is not None:
             grad = autograd.add_gradients(grad, self.grad.value)
         self.grad = Tensor(grad)

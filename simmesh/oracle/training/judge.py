@@ -11,7 +11,7 @@ import numpy as np
 from simmesh.comm.device import to_host
 from simmesh.comm.reductions import is_float
 from simmesh.comm.transport import look, look_at_all
-from simmesh.layout import NO_MESH, Layout, ProcessMesh
+from simmesh.layout import ProcessMesh
 from simmesh.oracle.compare import Context, Finding, compare
 from simmesh.oracle.precision import lowest, precision_of
 from simmesh.oracle.training.run import Step
@@ -38,9 +38,7 @@ def whole(tensor: Tensor) -> np.ndarray:
 
 def on_mesh(tensor: Tensor, mesh: ProcessMesh) -> Tensor:
     """A tensor without a mesh, as the replicas that it stands for."""
-    if tensor.value.mesh is not NO_MESH:
-        return tensor
-    return Tensor(redistribute(tensor.value, Layout.replicated(mesh, tensor.shape)))
+    return Tensor(redistribute(tensor.value, tensor.value.layout.met_on(mesh)))
 
 
 def _seen(pairs: Sequence[Pair], mesh: ProcessMesh) -> list[Pair]:

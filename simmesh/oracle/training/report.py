@@ -11,7 +11,7 @@ import numpy as np
 
 from simmesh.comm.blocks import spread
 from simmesh.comm.tracing import Trace
-from simmesh.layout import NO_MESH, Layout, ProcessMesh
+from simmesh.layout import Layout, ProcessMesh
 from simmesh.oracle.finding import Finding, listing
 from simmesh.tensor import Tensor
 
@@ -131,8 +131,7 @@ def bytes_by_rank(tensors: Iterable[Tensor], mesh: ProcessMesh) -> dict[int, int
     """What each rank would store. A tensor without a mesh is on all of them."""
     itemsizes: dict[Layout, int] = {}
     for tensor in tensors:
-        layout = tensor.value.layout
-        layout = Layout.replicated(mesh, layout.shape) if layout.mesh is NO_MESH else layout
+        layout = tensor.value.layout.met_on(mesh)
         itemsizes[layout] = itemsizes.get(layout, 0) + tensor.dtype.itemsize
     totals = dict.fromkeys(mesh.ranks, 0)
     for layout, itemsize in itemsizes.items():
