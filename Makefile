@@ -3,6 +3,8 @@ BIN := .venv/bin
 STACKS := .venv-stacks/bin
 # Without the venv on PATH, mpirun would start some other pytest: so both go by path.
 MPIRUN := MPIEXEC_TIMEOUT=1800 $(BIN)/mpirun -n 4
+# With this set, each pytest that the tests start would rewrite Hypothesis's assertions again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: verify test lint stacks bench gpu
 
