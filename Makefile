@@ -12,7 +12,7 @@ verify: .venv/.mpi
 	$(MPIRUN) $(BIN)/simmesh verify
 
 test: .venv/.dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n auto --maxprocesses 4
 	$(MPIRUN) $(BIN)/pytest -q
 
 lint: .venv/.dev
