@@ -84,20 +84,41 @@ def run_precision(tensors: Iterable[Stored]) -> Precision:
     return _before_the_cast(floats) or stored
 
 
+def is_widened_float32(tensors: Iterable[Stored]) -> bool:
+    """Whether these float64 values were computed in float32, as those of `loss.item()` are.
+
+    All must fit float32, and some fraction must use most of its bits: round numbers fit it too.
+    """
+    rounded = False
+    for tensor in tensors:
+        if tensor.dtype.kind == "c":
+            return False
+        if tensor.dtype.kind == "f":
+            values = _sample(tensor.load())
+            if _mantissa_bits(values) > 23:
+                return False
+            rounded |= _mantissa_bits(values[values % 1 != 0]) >= 19
+    return rounded
+
+
 def _before_the_cast(tensors: list[Stored]) -> Precision | None:
     """bf16 or fp16, if every value fits it and some use all of its bits."""
-    spare = 52  # mantissa bits of a float64 that no value has used
-    rounded = 0
+    bits = rounded = 0
     for tensor in tensors:
         if tensor.dtype.kind == "f" and np.prod(tensor.shape) >= 16:
             values = _sample(tensor.load())
-            used = int(np.bitwise_or.reduce(values.view(np.uint64)) | np.uint64(1 << 52))
-            spare = min(spare, (used & -used).bit_length() - 1)
-            if spare < 52 - 10:
+            bits = max(bits, _mantissa_bits(values))
+            if bits > 10:
                 return None
             rounded += _looks_rounded(values)
-    name = {52 - 7: "bfloat16", 52 - 10: "float16"}.get(spare)
+    name = {7: "bfloat16", 10: "float16"}.get(bits)
     return precision_of(name) if name and rounded >= 2 else None
+
+
+def _mantissa_bits(values: Array) -> int:
+    """How many of a float64's 52 it takes to hold all of these values."""
+    used = int(np.bitwise_or.reduce(values.view(np.uint64)) | np.uint64(1 << 52))
+    return 53 - (used & -used).bit_length()
 
 
 def _sample(array: Array) -> Array:

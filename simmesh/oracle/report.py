@@ -14,7 +14,7 @@ from simmesh.oracle.files import DumpError, LazyArrays
 from simmesh.oracle.finding import Finding
 from simmesh.oracle.flips import Flips
 from simmesh.oracle.layout_file import LayoutFile, lookup, read_layout_file
-from simmesh.oracle.precision import lowest, precision_of, run_precision
+from simmesh.oracle.precision import is_widened_float32, lowest, precision_of, run_precision
 from simmesh.oracle.runs import Runs, open_runs
 from simmesh.oracle.tolerance import Context
 
@@ -145,8 +145,11 @@ def _context(runs: Runs) -> Context:
     if runs.layout.precision:
         ours = theirs = precision_of(runs.layout.precision)
     else:
-        theirs = run_precision(runs.references.values())
-        held = (runs.held[name] for name in runs.references if name in runs.held)
-        ours = run_precision(piece for pieces in held for piece in pieces.values())
+        references = list(runs.references.values())
+        pieces = [piece for name in runs.references for piece in runs.held.get(name, {}).values()]
+        ours, theirs = run_precision(pieces), run_precision(references)
+        # Both runs must show it: if only one does, it has lost digits, and that is a finding.
+        if ours.name == theirs.name == "float64" and is_widened_float32(references + pieces):
+            ours = theirs = precision_of("float32")
     both = lowest([ours, theirs])
     return Context(both.name, runs.layout.tolerance, LazyArrays(runs.references), theirs.name)

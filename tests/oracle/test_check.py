@@ -145,6 +145,28 @@ def test_round_numbers_are_not_taken_for_bf16(tmp_path, step):
     assert report.precision == "float32"
 
 
+@pytest.mark.parametrize("shape", [(), (5,), (6, 8)])
+def test_a_float32_run_that_was_saved_as_float64(tmp_path, shape):
+    losses = np.random.default_rng(0).uniform(1, 9, shape).astype("float32")
+    reference = {"loss": losses.astype(float)}
+    for result, ok in ((np.nextafter(losses, np.float32(9)), True), (losses * 1.001, False)):
+        report = check_folder(dump(tmp_path, reference, {"loss": result.astype(float)}))
+        assert (report.ok, report.precision) == (ok, "float32")
+
+
+@pytest.mark.parametrize("shape", [(), (6, 8)])
+def test_a_float64_run_that_passes_through_float32_fails(tmp_path, shape):
+    exact = np.random.default_rng(0).uniform(1, 9, shape)
+    report = check_folder(dump(tmp_path, {"a": exact}, {"a": exact.astype("f").astype(float)}))
+    assert (report.ok, report.precision) == (False, "float64")
+    assert "computes in float32" in report.first.fix
+
+
+@pytest.mark.parametrize("values", [np.arange(2.0**23, 2**23 + 8), np.arange(8) / 64])
+def test_round_numbers_are_not_taken_for_float32(tmp_path, values):
+    assert check_folder(dump(tmp_path, {"a": values})).precision == "float64"
+
+
 def test_json_output(capsys):
     case = GOLDEN / "dumps" / "cp_masked_block_nan"
     assert run(case, "--mesh", "dp=2,cp=3", "--json") == 1

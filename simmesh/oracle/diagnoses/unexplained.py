@@ -9,7 +9,8 @@ from simmesh.oracle.evidence import Mismatch
 def unexplained(mismatch: Mismatch) -> Cause:
     actual, expected, row = mismatch.actual, mismatch.expected, mismatch.worst_row
     if expected.size == 1:
-        return Cause("unexplained", f"It is {_show(actual)}; the reference is {_show(expected)}.")
+        values = f"It is {_show(actual)}; the reference is {_show(expected)}."
+        return Cause("unexplained", values, _lower_precision(mismatch))
     ours, theirs = (side[row].astype(np.complex128) for side in (actual, expected))
     gaps = np.where(ours == theirs, 0, np.nan_to_num(np.abs(ours - theirs), nan=np.inf))
     gaps[np.isnan(ours) & np.isnan(theirs)] = 0
@@ -37,11 +38,23 @@ def _hint(mismatch: Mismatch) -> str:
         return ""
     if _same_in_every_row(mismatch):
         return "Every row is off by the same vector, as by a bias: dump the biases to see."
-    if not evidence.precision.coarse and 1e-4 < errors.whole < 0.02 and errors.worst < 0.05:
-        return "If part of the run computes in bf16, fp16 or TF32, give that as the precision."
+    if lead := _lower_precision(mismatch):
+        return lead
     few = mismatch.wrong_rows.mean() < 0.1
     if evidence.subject.gradient and errors.whole < 0.1 and (few or evidence.precision.coarse):
         return "A ReLU whose input rounded across zero can do this: dump its output to see."
+    return ""
+
+
+def _lower_precision(mismatch: Mismatch) -> str:
+    """For an error of the size that a coarser dtype's rounding has."""
+    evidence, errors = mismatch.evidence, mismatch.errors
+    if evidence.stick.exact or evidence.precision.coarse:
+        return ""
+    if 1e-4 < errors.whole < 0.02 and errors.worst < 0.05:
+        return "If part of the run computes in bf16, fp16 or TF32, give that as the precision."
+    if evidence.precision.name == "float64" and 1e-9 < errors.whole < 1e-5:
+        return "If part of the run computes in float32, give that as the precision."
     return ""
 
 
