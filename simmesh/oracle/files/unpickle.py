@@ -40,6 +40,7 @@ _ALLOWED = {
     "ml_dtypes": f"bfloat16 {_FP8}",
     "torch": " ".join([*TORCH_STORAGES, *TORCH_STORAGES.values()])
     + f" {_FP8} uint16 uint32 uint64 Size Tensor device",
+    "torch.torch_version": "TorchVersion",
     "torch.storage": "UntypedStorage",
     "torch.serialization": "_get_layout",
     "torch.nn.parameter": "Parameter",
@@ -113,6 +114,8 @@ def _stand_in(module: str, name: str) -> Any:
     # Fresh functions and classes, so that a pickle which sets attributes on one changes nothing.
     if module == "collections" and name in ("OrderedDict", "defaultdict"):
         return lambda *_: OrderedDict()
+    if module == "torch.return_types" and name in ("topk", "max", "min", "sort"):
+        return lambda fields, *_: tuple(fields)
     if (module, name) == ("builtins", "eval"):
         return lambda *args: _paddle_eval(*args)
     if name not in _ALLOWED.get(module, "").split():
