@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from simmesh.layout import Layout, LayoutError, ProcessMesh, as_mesh
 from simmesh.oracle.compare import compare_declared
 from simmesh.oracle.files import DumpError, LazyArrays
-from simmesh.oracle.finding import Finding
+from simmesh.oracle.finding import Finding, listing
 from simmesh.oracle.flips import Flips
 from simmesh.oracle.layout_file import LayoutFile, lookup, read_layout_file
 from simmesh.oracle.precision import is_widened_float32, lowest, precision_of, run_precision
@@ -30,6 +30,7 @@ class CheckReport:
     ordered: whether the files keep the execution order. If not, `first` is a guess from the names.
     precision: the lowest in either run, from which the tolerances follow.
     only_on_ranks: tensors that the reference lacks, and that were not checked.
+    unchecked_ranks: those that hold none of the reference's tensors.
     """
 
     mesh: ProcessMesh
@@ -38,6 +39,7 @@ class CheckReport:
     precision: str
     only_on_ranks: tuple[str, ...]
     ignored: tuple[str, ...]
+    unchecked_ranks: tuple[int, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -58,9 +60,10 @@ class CheckReport:
         return check_report_html(self)
 
     def __str__(self) -> str:
-        return (
-            f"first mismatch: {self.first}" if self.first else f"{len(self.tensors)} tensors match"
-        )
+        if self.first:
+            return f"first mismatch: {self.first}"
+        but = f", but none is on {listing('rank', self.unchecked_ranks)}"
+        return f"{len(self.tensors)} tensors match{but if self.unchecked_ranks else ''}"
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -74,6 +77,7 @@ class CheckReport:
             "only_in_reference": [f.name for f in self.tensors if f.cause == "missing"],
             "only_on_ranks": list(self.only_on_ranks),
             "ignored": list(self.ignored),
+            "unchecked_ranks": list(self.unchecked_ranks),
         }
 
 
@@ -106,18 +110,25 @@ def check(
     _require_axes(runs)
     context = _context(runs)
     flips, findings = Flips(runs, context), []
+    unchecked = set(given.mesh.ranks)
     for name, stored in runs.references.items():
         own = lookup(given.tolerances, name)
         context.tolerance = given.tolerance if own is None else own
         pieces, declared = runs.pieces(name)
+        unchecked.difference_update(pieces)
         finding = compare_declared(name, stored.load(), pieces, given.mesh, declared, context)
         findings.append(flips.review(finding))
         if progress:
             progress(len(findings), len(runs.references))
-    extra = tuple(name for name in runs.held if name not in runs.references)
-    findings = flips.conclude(findings)
-    lowest_name = str(context.precision)
-    return CheckReport(given.mesh, tuple(findings), runs.ordered, lowest_name, extra, runs.ignored)
+    return CheckReport(
+        given.mesh,
+        tuple(flips.conclude(findings)),
+        runs.ordered,
+        precision=str(context.precision),
+        only_on_ranks=tuple(name for name in runs.held if name not in runs.references),
+        ignored=runs.ignored,
+        unchecked_ranks=tuple(sorted(unchecked)),
+    )
 
 
 def _layout(mesh: ProcessMesh | str | None, path: str | os.PathLike[str] | None) -> LayoutFile:

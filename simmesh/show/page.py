@@ -13,6 +13,7 @@ from simmesh.layout import ProcessMesh
 from simmesh.oracle.files.safetensors import write_atomically
 from simmesh.oracle.finding import Finding, listing
 from simmesh.show import style, svg
+from simmesh.show.findings import left_out
 from simmesh.show.run_figures import error_map, loss_figure, traffic_figure
 from simmesh.show.words import counted, in_bytes, printable
 
@@ -79,12 +80,7 @@ def check_html(report: CheckReport) -> str:
         parts.append(
             _p("These files keep no execution order, so 'first' is a guess from the names.")
         )
-    for title, names in (
-        ("Only on the ranks, so not checked", report.only_on_ranks),
-        ("Ignored", report.ignored),
-    ):
-        if names:
-            parts.append(_p(f"{title}: {listing('tensor', names)}"))
+    parts += map(_p, left_out(report))
     parts += _errors("Error by rank and tensor", report.tensors, report.mesh)
     return _report(report.ok, f"{wrong:,} wrong of {run}.", parts)
 

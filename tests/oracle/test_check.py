@@ -124,6 +124,21 @@ def test_wrappers_prefixes_are_dropped_and_others_can_be_mapped(tmp_path):
     assert (report.ok, report.only_on_ranks) == (True, ("extra",))
 
 
+def test_a_rank_that_holds_nothing_is_named(tmp_path, capsys):
+    write_runs(tmp_path, {"a": X}, {"a": X})
+    assert check_folder(tmp_path, "pp=2").unchecked_ranks == ()
+    write_safetensors(tmp_path / "ranks" / "rank1.safetensors", {})
+    report = check_folder(tmp_path, "pp=2")
+    assert report.to_json()["unchecked_ranks"] == [1] and "none is on rank 1" in str(report)
+    assert run(tmp_path, "--mesh", "pp=2", "--html", str(tmp_path / "page.html")) == 0
+    for text in (capsys.readouterr().out, (tmp_path / "page.html").read_text()):
+        assert "Nothing to check on: rank 1" in text
+
+
+def test_every_rank_of_a_checkpoint_counts_as_checked():
+    assert check_folder(GOLDEN / "dumps" / "ok_dcp_fsdp").unchecked_ranks == ()
+
+
 @pytest.mark.parametrize(("reference", "ignore"), [({"a": X}, []), ({}, []), ({"b": X}, ["*"])])
 def test_nothing_in_common_is_an_error(tmp_path, reference, ignore):
     with pytest.raises(DumpError, match="no tensor in common"):
