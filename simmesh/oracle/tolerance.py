@@ -79,12 +79,14 @@ class Context:
     references: all the step's reference tensors, read only when one fails. The gradients among
         them (named `grad.*`) set the noise floor, and `addend_repeated` looks for its addend here.
     reference_precision: the reference run's, if that is higher than `precision`.
+    straight: the gradients passed through no kink, so a switched ReLU excuses nothing.
     """
 
     precision: DTypeLike | None = None
     tolerance: float | None = None
     references: Mapping[str, Array] = field(default_factory=dict)
     reference_precision: DTypeLike | None = None
+    straight: bool = False
     # A few values of each reference that was tried as an addend, so that it is read only once.
     glimpses: dict[tuple[str, Shape], Array] = field(default_factory=dict, init=False, repr=False)
     _forward: float | None = field(default=None, init=False)  # None until an activation passes
@@ -145,7 +147,12 @@ class Context:
             self._forward = self._forward or 0.0  # computed, and equal by more than chance
 
     def allow_switched_relus(self, share: float) -> None:
-        self._switched = max(self._switched, 4 * share)  # other layers have more, unseen
+        if not self.straight:
+            self._switched = max(self._switched, 4 * share)  # other layers have more, unseen
+
+    @property
+    def allows_switched_relus(self) -> bool:
+        return self._switched > 0
 
     def is_noise(self, subject: Subject, stick: Yardstick, errors: Errors) -> bool:
         """Whether this error, though large for the tensor, is too small to mean anything.

@@ -3,6 +3,7 @@ import pytest
 
 import simmesh as sm
 from simmesh.oracle.training.builtin import SCENARIOS, Options
+from simmesh.oracle.training.judge import Judge
 
 
 class Scale(sm.nn.Layer):
@@ -84,10 +85,15 @@ def test_a_gradient_that_is_pure_noise_raises_no_alarm():
     assert sm.verify(lambda mesh: scenario(mesh, Shifted()), "dp=3", steps=6).ok
 
 
-@pytest.mark.parametrize(("factor", "ok"), [(1, True), (1.125, False)])
-def test_a_relu_that_rounding_switches_raises_no_alarm_but_a_factor_does(factor, ok):
+@pytest.mark.parametrize("as_layer", [False, True])
+@pytest.mark.parametrize(
+    ("factor", "ok"),
+    [(1, True), (1.125, False), (1.001, False), (1 + (np.arange(64, dtype="f") == 9) / 8, False)],
+    ids=["right", "a large factor", "a small factor", "one element"],
+)
+def test_a_relu_that_rounding_switches_raises_no_alarm_and_hides_no_bug(factor, ok, as_layer):
     def build(mesh):
-        rng, parallel = np.random.default_rng(0), mesh.size > 1
+        rng, parallel, layer = np.random.default_rng(0), mesh.size > 1, sm.nn.ReLU()
         weight = sm.to_tensor(np.ones(64), "float32", requires_grad=True)
         x, shift = rng.normal(size=(64, 64)).astype("f"), np.zeros((64, 64), "f")
         # One input is -1e-7 on one rank, and 1e-7 in parallel.
@@ -96,12 +102,33 @@ def test_a_relu_that_rounding_switches_raises_no_alarm_but_a_factor_does(factor,
         def loss(_, batch):
             scaled = weight * (factor if parallel else 1)
             same_value = scaled - (scaled - weight).detach()
-            return sm.relu(batch * same_value + shift).sum()
+            return (layer if as_layer else sm.relu)(batch * same_value + shift).sum()
 
         batches = sm.shard_dataloader([x], mesh, shard_dims=0)
-        return sm.Scenario(None, sm.optim.SGD(0.1, [weight]), batches, loss)
+        return sm.Scenario(layer, sm.optim.SGD(0.1, [weight]), batches, loss)
 
     assert sm.verify(build, "dp=2").ok == ok
+
+
+def test_the_second_backward_pass_agrees_and_leaves_the_training_alone(monkeypatch):
+    def mlp():
+        return sm.nn.Sequential(sm.nn.Linear(4, 6), sm.nn.ReLU(), sm.nn.Linear(6, 4))
+
+    def build(mesh):
+        gate = sm.moe.NaiveGate(4, 2, 1)
+        moe = sm.moe.MoELayer(4, [mlp(), mlp()], gate, recompute_interval=1)
+        job = scenario(mesh, sm.nn.Sequential(mlp(), moe))
+        plan = {"0.0": sm.ColWiseParallel(), "0.2": sm.RowWiseParallel()}
+        plan["1"] = sm.ExpertParallel("dp")
+        config = {"mp_config": {"parallelize_plan": plan}}
+        sm.parallelize(job.model, job.optimizer, mesh, config)
+        job.micro_batches = 2
+        return job
+
+    once = sm.verify(build, "dp=2,mp=2")
+    monkeypatch.setattr(Judge, "was_lenient", True)
+    twice = sm.verify(build, "dp=2,mp=2")
+    assert twice.ok and twice.losses == once.losses
 
 
 def test_a_reference_written_apart_sees_what_both_runs_would_share():

@@ -58,7 +58,11 @@ class Judge:
     """Compares one group of pairs in order. Their rounding and their sizes set the tolerances."""
 
     def __init__(
-        self, pairs: Sequence[Pair], mesh: ProcessMesh, may_transpose: bool = False
+        self,
+        pairs: Sequence[Pair],
+        mesh: ProcessMesh,
+        may_transpose: bool = False,
+        straight: bool = False,
     ) -> None:
         self.pairs = pairs = _seen(pairs, mesh)
         self._mesh, self._may_transpose = mesh, may_transpose
@@ -67,7 +71,13 @@ class Judge:
         dtypes = {
             t.dtype for pair in pairs for t in pair[2:] if t is not None and is_float(t.dtype)
         }
-        self._context = Context(lowest(map(precision_of, dtypes)).name, references=self._references)
+        self._precision = lowest(map(precision_of, dtypes))
+        self._context = Context(self._precision.name, None, self._references, straight=straight)
+
+    @property
+    def was_lenient(self) -> bool:
+        """Whether switched ReLUs have widened limits that are otherwise tight."""
+        return self._context.allows_switched_relus and not self._precision.coarse
 
     def parallel_value(self, name: str, like: Tensor) -> DistArray:
         """The parallel run's side of a pair, laid out as another tensor is."""

@@ -30,6 +30,8 @@ from simmesh.oracle.training.scenario import Build
 from simmesh.tensor import Tensor
 from simmesh.tensor.placing import to_tensor
 
+Twins = Sequence[tuple[str, Tensor, Tensor]]  # a name, and that parameter in each run
+
 
 def verify(
     build: Build,
@@ -91,7 +93,7 @@ class _Lockstep:
     def compare_weights(self, prefix: str, *before: Pair) -> None:
         pairs = [Pair(f"{prefix}.{name}", _owner(name), *both) for name, *both in self.twins]
         judge = Judge([*before, *pairs], self.report.mesh)
-        if not self._judge(judge):
+        if not self._record(judge, judge.findings()):
             for name, _, theirs in self.twins:
                 theirs.value = judge.parallel_value(f"{prefix}.{name}", like=theirs)
 
@@ -126,21 +128,26 @@ class _Lockstep:
     def _compare_passes(self, parallel: Step, single: Step) -> None:
         joined = self.parallel.scenario.micro_batches != self.single.scenario.micro_batches
         outputs, self.report.not_compared = output_pairs(parallel, single, joined)
-        loss = Pair("loss", "", parallel.loss, single.loss)
+        outputs.append(Pair("loss", "", parallel.loss, single.loss))
         reached = {leaf: n for n, leaf in enumerate(parallel.backward_order)}
         twins = sorted(self.twins, key=lambda twin: reached.get(twin[1], math.inf))
-        gradients = [
-            Pair(f"grad.{name}", _owner(name), ours.grad, _gradient_or_zero(theirs))
-            for name, ours, theirs in twins
-            if ours.grad is not None or theirs.grad is not None
-        ]
-        judge = Judge([*outputs, loss, *gradients], self.report.mesh, self.may_transpose)
-        wrong, first = self._judge(judge, single), self.report.first
+        gradients = _gradient_pairs(twins, lambda parameter: parameter.grad)
+        judge = Judge([*outputs, *gradients], self.report.mesh, self.may_transpose)
+        findings = judge.findings(single)
+        if self.dump is not None and self.index == 0:
+            dump_step(self.dump, judge.pairs, self.report.mesh, self.parallel.scenario.export)
+        if _all_ok(findings) and judge.was_lenient and parallel.has_relus() and single.has_relus():
+            # A small bug could hide in the wider limits. Without the kinks, the tight ones hold.
+            again = self.parallel.straight_gradients(parallel)
+            again |= self.single.straight_gradients(single)
+            pairs = [*outputs, *_gradient_pairs(twins, again.get)]
+            strict = Judge(pairs, self.report.mesh, self.may_transpose, straight=True)
+            if not _all_ok(second := strict.findings()):
+                judge, findings = strict, list(map(_from_the_second_pass, second))
+        wrong, first = self._record(judge, findings), self.report.first
         if first and first.name.startswith("grad."):
             culprit = judge.culprit(parallel, single, {pair.layer for pair in wrong})
             self.report.first = replace(first, layer=culprit or first.layer)
-        if self.dump is not None and self.index == 0:
-            dump_step(self.dump, judge.pairs, self.report.mesh, self.parallel.scenario.export)
         for name, ours, theirs in twins if not wrong else []:
             if ours.grad is not None:
                 theirs.grad = Tensor(judge.parallel_value(f"grad.{name}", like=theirs))
@@ -152,9 +159,8 @@ class _Lockstep:
         norms = [] if ours is None or theirs is None else [Pair("clip_norm", "", ours, theirs)]
         self.compare_weights("weight", *norms)
 
-    def _judge(self, judge: Judge, single: Step | None = None) -> list[Pair]:
+    def _record(self, judge: Judge, findings: list[Finding]) -> list[Pair]:
         """Add the findings to the report, and return the pairs that differ."""
-        findings = judge.findings(single)
         self.report.findings += findings
         wrong = [
             (pair, found) for pair, found in zip(judge.pairs, findings, strict=True) if not found.ok
@@ -172,9 +178,7 @@ class _Lockstep:
             self.report.routing[layer] = ExpertLoad(*np.sum(loads, axis=0).tolist())
 
 
-def _twins(
-    ours: dict[str, Tensor], theirs: dict[str, Tensor]
-) -> Sequence[tuple[str, Tensor, Tensor]]:
+def _twins(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> Twins:
     """Each parameter with the reference's: by name, or else by order."""
     others = set(theirs.values())
     if shared := [name for name, parameter in ours.items() if parameter in others]:
@@ -190,10 +194,25 @@ def _twins(
     )
 
 
-def _gradient_or_zero(parameter: Tensor) -> Tensor:
-    if parameter.grad is None:
-        return to_tensor(np.zeros(parameter.shape, parameter.dtype))
-    return parameter.grad
+def _gradient_pairs(twins: Twins, gradient_of: Callable[[Tensor], Tensor | None]) -> list[Pair]:
+    """Where only the parallel run has a gradient, the reference's counts as zero."""
+    pairs = []
+    for name, ours, theirs in twins:
+        mine, other = gradient_of(ours), gradient_of(theirs)
+        if other is None and mine is not None:
+            other = to_tensor(np.zeros(theirs.shape, theirs.dtype))
+        if other is not None:
+            pairs.append(Pair(f"grad.{name}", _owner(name), mine, other))
+    return pairs
+
+
+def _from_the_second_pass(finding: Finding) -> Finding:
+    note = "This is from a second backward pass, with a slope of 1/2 in every ReLU."
+    return finding if finding.ok else replace(finding, message=f"{finding.message} {note}")
+
+
+def _all_ok(findings: Sequence[Finding]) -> bool:
+    return all(finding.ok for finding in findings)
 
 
 def _owner(parameter: str) -> str:

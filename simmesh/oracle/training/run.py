@@ -23,11 +23,10 @@ from simmesh.optim.optimizers import Optimizer
 from simmesh.oracle.precision import precision_of
 from simmesh.oracle.training.report import bytes_by_rank
 from simmesh.oracle.training.scenario import Scenario
-from simmesh.parallel.data import pending_gradients
-from simmesh.tensor import Tensor, random
+from simmesh.parallel.data import Loss, pending_gradients
+from simmesh.tensor import Tensor, kinks, random
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.nested import dotted, map_leaves, named_leaves
-from simmesh.tensor.ops.elementwise import relu_listeners
 from simmesh.tensor.tensor import as_dtype
 
 OUTPUT = "output"  # the name of the whole model's
@@ -47,13 +46,18 @@ class LayerCall:
 class Step:
     """What one forward and backward pass computed."""
 
+    batch: Any
     # (layer, name, tensor), as they were finished
     outputs: list[tuple[str, str, Tensor]] = field(default_factory=list)
     calls: list[LayerCall] = field(default_factory=list)  # as they were started
     routing: dict[str, list[Routing]] = field(default_factory=dict)
     backward_order: list[Tensor] = field(default_factory=list)
     relu_inputs: list[DistArray] = field(default_factory=list)
+    tapes: list[Tensor] = field(default_factory=list)  # each micro-batch's loss
     loss: Tensor = field(init=False)
+
+    def has_relus(self) -> bool:
+        return any(world().allgather(("the count of ReLUs",), bool(self.relu_inputs)))
 
     def share_of_relus_in_doubt(self) -> float:
         """The largest share, in any one ReLU call, of inputs that are within rounding of zero."""
@@ -138,11 +142,14 @@ class Run:
             yield map_leaves(self._converted, batch) if self._dtype or self._on_gpu else batch
 
     def forward_backward(self, batch: Any, referee: Referee | None = None) -> Step:
-        step, scenario = Step(), self.scenario
-        with self._own_randomness(), self._watching(step, referee):
-            step.loss, gradients = pending_gradients(
-                scenario.model, batch, scenario.loss, scenario.micro_batches, scenario.weight
-            )
+        step, scenario = Step(batch), self.scenario
+
+        def loss(model: Any, micro_batch: Any) -> Tensor:
+            step.tapes.append(scenario.loss(model, micro_batch))
+            return step.tapes[-1]
+
+        with self._watching(step, referee):
+            step.loss, gradients = self._gradients(batch, loss)
         step.backward_order = list(gradients)
         for leaf in step.backward_order:
             leaf.accumulate_grad(gradients.pop(leaf))
@@ -152,6 +159,18 @@ class Run:
                 "replaced by sm.shard_tensor, make the optimizer after that"
             )
         return step
+
+    def straight_gradients(self, step: Step) -> dict[Tensor, Tensor]:
+        """The step's backward pass once more, with ReLUs that cannot switch. `.grad` stays."""
+        tapes = iter(step.tapes)
+        with kinks.straightened():
+            _, gradients = self._gradients(step.batch, lambda *_: next(tapes))
+        return {leaf: Tensor(gradient) for leaf, gradient in gradients.items()}
+
+    def _gradients(self, batch: Any, loss: Loss) -> tuple[Tensor, dict[Tensor, DistArray]]:
+        job = self.scenario
+        with self._own_randomness():
+            return pending_gradients(job.model, batch, loss, job.micro_batches, job.weight)
 
     def update(self) -> None:
         optimizer = self.scenario.optimizer
@@ -204,8 +223,7 @@ class Run:
         moes = [layer for _, layer in self.layers if isinstance(layer, MoELayer)]
         in_experts = {id(part) for moe in moes for part in moe.experts.sublayers()}
         with ExitStack() as undo:
-            relu_listeners.append(step.relu_inputs)
-            undo.callback(relu_listeners.pop)
+            undo.enter_context(kinks.listening(step.relu_inputs))
             for name, layer in self.layers:
                 if id(layer) in in_experts:
                     continue
