@@ -41,8 +41,11 @@ def moe():
         job.optimizer.step()
 
     one = build(sm.ProcessMesh.parse("ep=1"))
-    plain = min(_seconds(lambda: plain_step(one)) for _ in range(3))
-    return min(_seconds(lambda: _require(sm.verify(build, "ep=256"))) for _ in range(3)), plain
+    verified, plain = [], []
+    for _ in range(5):  # by turns, so that a change in the machine's load hits both
+        plain.append(_seconds(lambda: plain_step(one)))
+        verified.append(_seconds(lambda: _require(sm.verify(build, "ep=256"))))
+    return min(verified), min(plain)
 
 
 def llama(dp):
