@@ -50,6 +50,23 @@ class CheckReport:
         """The first mismatch. Those after it may be only its consequences."""
         return next((finding for finding in self.tensors if not finding.ok), None)
 
+    @property
+    def only_in_reference(self) -> tuple[str, ...]:
+        return tuple(finding.name for finding in self.tensors if finding.cause == "missing")
+
+    def left_out(self, everything: bool = False) -> list[str]:
+        """A line for each kind of thing that was not compared."""
+        return [
+            f"{title}: {listing(noun, items, len(items) if everything else 8)}"
+            for title, noun, items in (
+                ("Only in the reference", "tensor", self.only_in_reference),
+                ("Only on the ranks, so not checked", "tensor", self.only_on_ranks),
+                ("Ignored", "tensor", self.ignored),
+                ("Nothing to check on", "rank", self.unchecked_ranks),
+            )
+            if items
+        ]
+
     def __bool__(self) -> bool:
         """So that `assert sm.check(...)` cannot pass by oversight."""
         return self.ok
@@ -74,7 +91,7 @@ class CheckReport:
             "ordered": self.ordered,
             "precision": self.precision,
             "tensors": [finding.to_json() for finding in self.tensors],
-            "only_in_reference": [f.name for f in self.tensors if f.cause == "missing"],
+            "only_in_reference": list(self.only_in_reference),
             "only_on_ranks": list(self.only_on_ranks),
             "ignored": list(self.ignored),
             "unchecked_ranks": list(self.unchecked_ranks),

@@ -11,14 +11,7 @@ from simmesh.oracle.finding import Finding, listing
 from simmesh.oracle.report import CheckReport
 from simmesh.show.words import printable
 
-__all__ = [
-    "describe_finding",
-    "findings_table",
-    "left_out",
-    "plain",
-    "print_check_report",
-    "print_grades",
-]
+__all__ = ["describe_finding", "findings_table", "plain", "print_check_report", "print_grades"]
 
 _ROWS = 30  # of a long table, unless all are asked for
 _BEFORE = 5  # matches shown ahead of the first mismatch
@@ -75,24 +68,9 @@ def findings_table(findings: Sequence[Finding], everything: bool = False) -> Ren
     return Group(table, *(plain(note, "dim") for note in notes))
 
 
-def left_out(report: CheckReport, everything: bool = False) -> list[str]:
-    """A line for each kind of thing that was not compared."""
-    missing = [finding.name for finding in report.tensors if finding.cause == "missing"]
-    return [
-        f"{title}: {listing(noun, items, len(items) if everything else 8)}"
-        for title, noun, items in (
-            ("Only in the reference", "tensor", missing),
-            ("Only on the ranks, so not checked", "tensor", report.only_on_ranks),
-            ("Ignored", "tensor", report.ignored),
-            ("Nothing to check on", "rank", report.unchecked_ranks),
-        )
-        if items
-    ]
-
-
 def print_check_report(report: CheckReport, console: Console, everything: bool = False) -> None:
     console.print(findings_table(report.tensors, everything))
-    for line in left_out(report, everything):
+    for line in report.left_out(everything):
         console.print(plain(line, "yellow"), soft_wrap=True)
     console.print()
     run = f"{len(report.tensors)} tensors on {report.mesh}, at {report.precision} precision"

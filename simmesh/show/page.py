@@ -13,7 +13,6 @@ from simmesh.layout import ProcessMesh
 from simmesh.oracle.files.safetensors import write_atomically
 from simmesh.oracle.finding import Finding, listing
 from simmesh.show import style, svg
-from simmesh.show.findings import left_out
 from simmesh.show.run_figures import error_map, loss_figure, traffic_figure
 from simmesh.show.words import counted, in_bytes, printable
 
@@ -80,7 +79,7 @@ def check_html(report: CheckReport) -> str:
         parts.append(
             _p("These files keep no execution order, so 'first' is a guess from the names.")
         )
-    parts += map(_p, left_out(report))
+    parts += map(_p, report.left_out())
     parts += _errors("Error by rank and tensor", report.tensors, report.mesh)
     return _report(report.ok, f"{wrong:,} wrong of {run}.", parts)
 
