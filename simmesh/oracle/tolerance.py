@@ -151,8 +151,9 @@ class Context:
             self._switched = max(self._switched, 4 * share)  # other layers have more, unseen
 
     @property
-    def allows_switched_relus(self) -> bool:
-        return self._switched > 0
+    def is_lenient(self) -> bool:
+        """Whether switched ReLUs have widened limits that are otherwise tight."""
+        return self._switched > 0 and not self.precision_for().coarse
 
     def is_noise(self, subject: Subject, stick: Yardstick, errors: Errors) -> bool:
         """Whether this error, though large for the tensor, is too small to mean anything.

@@ -71,13 +71,12 @@ class Judge:
         dtypes = {
             t.dtype for pair in pairs for t in pair[2:] if t is not None and is_float(t.dtype)
         }
-        self._precision = lowest(map(precision_of, dtypes))
-        self._context = Context(self._precision.name, None, self._references, straight=straight)
+        precision = lowest(map(precision_of, dtypes)).name
+        self._context = Context(precision, references=self._references, straight=straight)
 
     @property
     def was_lenient(self) -> bool:
-        """Whether switched ReLUs have widened limits that are otherwise tight."""
-        return self._context.allows_switched_relus and not self._precision.coarse
+        return self._context.is_lenient
 
     def parallel_value(self, name: str, like: Tensor) -> DistArray:
         """The parallel run's side of a pair, laid out as another tensor is."""

@@ -137,11 +137,7 @@ class _Lockstep:
         if self.dump is not None and self.index == 0:
             dump_step(self.dump, judge.pairs, self.report.mesh, self.parallel.scenario.export)
         if _all_ok(findings) and judge.was_lenient and parallel.has_relus() and single.has_relus():
-            # A small bug could hide in the wider limits. Without the kinks, the tight ones hold.
-            again = self.parallel.straight_gradients(parallel)
-            again |= self.single.straight_gradients(single)
-            pairs = [*outputs, *_gradient_pairs(twins, again.get)]
-            strict = Judge(pairs, self.report.mesh, self.may_transpose, straight=True)
+            strict = self._second_pass(parallel, single, outputs, twins)
             if not _all_ok(second := strict.findings()):
                 judge, findings = strict, list(map(_from_the_second_pass, second))
         wrong, first = self._record(judge, findings), self.report.first
@@ -151,6 +147,14 @@ class _Lockstep:
         for name, ours, theirs in twins if not wrong else []:
             if ours.grad is not None:
                 theirs.grad = Tensor(judge.parallel_value(f"grad.{name}", like=theirs))
+
+    def _second_pass(
+        self, parallel: Step, single: Step, outputs: list[Pair], twins: Twins
+    ) -> Judge:
+        """A small bug could hide in the wider limits. Without the kinks, the tight ones hold."""
+        again = self.parallel.straight_gradients(parallel) | self.single.straight_gradients(single)
+        pairs = [*outputs, *_gradient_pairs(twins, again.get)]
+        return Judge(pairs, self.report.mesh, self.may_transpose, straight=True)
 
     def _compare_updates(self) -> None:
         self.single.update()
