@@ -22,7 +22,7 @@ lint: .venv/.dev
 
 # Live PyTorch, JAX and Paddle, and simmesh as users install it.
 stacks: .venv-stacks/.stacks
-	OPENBLAS_NUM_THREADS=1 $(STACKS)/python -m pytest -q stacks tests/show/real_stacks.py tests/docs
+	OPENBLAS_NUM_THREADS=1 $(STACKS)/python -m pytest -q tests/stacks tests/docs
 
 bench: .venv-stacks/.stacks
 	$(STACKS)/python -m benchmarks.speed

@@ -14,10 +14,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from simmesh.dumps.check import check
+from simmesh.formats import find_rank_files, read_tensors, write_safetensors
+from simmesh.formats.stored import dtype_named
 from simmesh.layout import Layout, ProcessMesh
-from simmesh.oracle.files import find_rank_files, read_tensors, write_safetensors
-from simmesh.oracle.files.stored import dtype_named
-from simmesh.oracle.report import check
 
 WIDTH = 1024
 # (tensors, dtype, whether every tensor is wrong)

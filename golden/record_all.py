@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from stacks import launch
+from tests.stacks import launch
 
 HERE = Path(__file__).parent
 

@@ -38,12 +38,10 @@ from simmesh.tensor.submesh import moe_global_mesh_tensor, moe_sub_mesh_tensors
 if TYPE_CHECKING:
     from simmesh import models, moe, nn, optim
     from simmesh import testing as testing
-    from simmesh.oracle.compare import assert_matches
-    from simmesh.oracle.pretrained import load_pretrained
-    from simmesh.oracle.recorder import Recorder
-    from simmesh.oracle.report import check
-    from simmesh.oracle.training.lockstep import verify
-    from simmesh.oracle.training.scenario import Scenario
+    from simmesh.capture.recorder import Recorder
+    from simmesh.compare.verdict import assert_matches
+    from simmesh.dumps.check import check
+    from simmesh.models.pretrained import load_pretrained
     from simmesh.parallel.api import (
         parallelize,
         parallelize_model,
@@ -71,6 +69,8 @@ if TYPE_CHECKING:
         PrepareLayerOutput,
         RowWiseParallel,
     )
+    from simmesh.training.scenario import Scenario
+    from simmesh.training.verify import verify
 
 __version__ = "0.1.0"
 
@@ -81,12 +81,12 @@ dtensor_from_local_list = moe_global_mesh_tensor
 # All that goes beyond tensors is imported on first use, to keep the start short.
 _SUBPACKAGES = ("models", "moe", "nn", "optim", "testing")
 _LAZY = {
-    "oracle.compare": "assert_matches",
-    "oracle.pretrained": "load_pretrained",
-    "oracle.recorder": "Recorder",
-    "oracle.report": "check",
-    "oracle.training.lockstep": "verify",
-    "oracle.training.scenario": "Scenario",
+    "compare.verdict": "assert_matches",
+    "models.pretrained": "load_pretrained",
+    "capture.recorder": "Recorder",
+    "dumps.check": "check",
+    "training.verify": "verify",
+    "training.scenario": "Scenario",
     "parallel.api": "parallelize parallelize_model parallelize_optimizer shard_layer",
     "parallel.data": "accumulate_gradients shard_dataloader",
     "parallel.expert_parallel": "ExpertParallel",

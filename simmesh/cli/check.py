@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from simmesh.cli.progress import progress_bar
-from simmesh.oracle.report import check
+from simmesh.dumps.check import check
 
 
 def add_arguments(parser: ArgumentParser) -> None:

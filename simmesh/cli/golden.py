@@ -25,8 +25,8 @@ def run(args: Namespace) -> int:
 
 
 def _export(args: Namespace) -> int:
-    from simmesh.oracle.conformance import make_vectors
-    from simmesh.oracle.files.safetensors import write_atomically
+    from simmesh.conformance import make_vectors
+    from simmesh.formats.safetensors import write_atomically
 
     vectors = make_vectors(args.seed, args.only)
     write_atomically(Path(args.vectors), [json.dumps(vectors).encode(), b"\n"])
@@ -35,7 +35,7 @@ def _export(args: Namespace) -> int:
 
 
 def _grade(args: Namespace) -> int:
-    from simmesh.oracle.conformance import grade_answers
+    from simmesh.conformance import grade_answers
 
     findings = grade_answers(args.vectors, args.answers, args.only)
     failed = [finding for finding in findings if not finding.ok]

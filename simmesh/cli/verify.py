@@ -16,10 +16,10 @@ from typing import NamedTuple
 from simmesh.cli.progress import progress_bar
 from simmesh.comm.processes import ProcessError, world
 from simmesh.layout import ProcessMesh, as_mesh
-from simmesh.oracle.training import builtin
-from simmesh.oracle.training.builtin import Builds, Options
-from simmesh.oracle.training.lockstep import verify
-from simmesh.oracle.training.report import Report
+from simmesh.training import builtin
+from simmesh.training.builtin import Builds, Options
+from simmesh.training.report import Report
+from simmesh.training.verify import verify
 
 _MODEL_FLAGS = ("inputs", "sequence_parallel", "sharding_level", "micro_batches")
 

@@ -7,8 +7,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from simmesh.oracle.finding import Finding, listing
-from simmesh.oracle.report import CheckReport
+from simmesh.compare.finding import Finding, listing
+from simmesh.dumps.report import CheckReport
 from simmesh.show.words import printable
 
 __all__ = ["describe_finding", "findings_table", "plain", "print_check_report", "print_grades"]

@@ -11,11 +11,11 @@ from simmesh.show.run_figures import routing_figure, trace_figure
 
 if TYPE_CHECKING:
     from simmesh.comm.tracing import Trace
+    from simmesh.dumps.report import CheckReport
     from simmesh.layout import ProcessMesh
     from simmesh.moe.record import Routing
-    from simmesh.oracle.report import CheckReport
-    from simmesh.oracle.training.report import Report
     from simmesh.tensor import Tensor
+    from simmesh.training.report import Report
 
 __all__ = [
     "check_report_html",

@@ -9,16 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from simmesh.compare.finding import Finding, listing
+from simmesh.formats.safetensors import write_atomically
 from simmesh.layout import ProcessMesh
-from simmesh.oracle.files.safetensors import write_atomically
-from simmesh.oracle.finding import Finding, listing
 from simmesh.show import style, svg
 from simmesh.show.run_figures import error_map, loss_figure, traffic_figure
 from simmesh.show.words import counted, in_bytes, printable
 
 if TYPE_CHECKING:
-    from simmesh.oracle.report import CheckReport
-    from simmesh.oracle.training.report import Report
+    from simmesh.dumps.report import CheckReport
+    from simmesh.training.report import Report
 
 __all__ = ["write_check_page", "write_verify_page"]
 

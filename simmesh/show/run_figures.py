@@ -8,8 +8,8 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from simmesh.comm.tracing import Trace
+from simmesh.compare.finding import Finding, listing
 from simmesh.layout import ProcessMesh
-from simmesh.oracle.finding import Finding, listing
 from simmesh.show import svg
 from simmesh.show.svg import Figure, box, column, element, grid, row, text
 from simmesh.show.tiles import COLOURS

@@ -10,9 +10,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from simmesh.oracle.finding import listing
-from simmesh.oracle.training.report import Report
+from simmesh.compare.finding import listing
 from simmesh.show.findings import describe_finding, plain
+from simmesh.training.report import Report
 
 _ROWS = 12  # of any one table
 

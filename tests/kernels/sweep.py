@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from kernels_cupy import grouping
-from tests.routing.cases import FLOATS, INTS
+from tests.moe.routing_cases import FLOATS, INTS
 
 
 def slots(n_slot, n_expert, id_type=np.int64, count_type=np.int64):

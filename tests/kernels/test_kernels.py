@@ -16,7 +16,7 @@ from simmesh.moe import routing
 from tests.kernels import sweep
 from tests.kernels.compare import LAYOUTS, assert_equals_reference, assert_same_bits, on_device
 from tests.kernels.harness.raw import FORWARD, REVERSE, machine
-from tests.routing import cases
+from tests.moe import routing_cases as cases
 
 pytestmark = pytest.mark.one_process
 

@@ -9,7 +9,7 @@ import pytest
 import kernels_cupy
 from tests.kernels import sweep
 from tests.kernels.compare import assert_equals_reference, assert_same_bits, on_device
-from tests.routing.cases import FLOATS
+from tests.moe.routing_cases import FLOATS
 
 pytestmark = pytest.mark.one_process
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import kernels_cupy
 import simmesh as sm
 from simmesh.cli.main import main
-from tests.core.op_cases import OP_CASES, check_op, placed
-from tests.core.test_reshard import chains
 from tests.moe.cases import GATES, check_against_the_loop, edge_cases, moe_cases
 from tests.support import distribute, put_together
+from tests.tensor.op_cases import OP_CASES, check_op, placed
+from tests.tensor.test_reshard import chains
 
 FEW = settings(max_examples=settings().max_examples // 10)
 

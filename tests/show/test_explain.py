@@ -206,6 +206,6 @@ def test_a_printed_rule_is_what_the_op_does(rule):
     ],
 )
 def test_spellings(shape, placements, stack, code):
-    """real_stacks.py holds these to the stacks themselves."""
+    """tests/stacks/test_spelling.py holds these to the stacks themselves."""
     spelled = spellings(Layout(sm.ProcessMesh.parse("dp=2,tp=2"), placements, shape))[stack]
     assert spelled.code == code and (code or spelled.note)

@@ -15,11 +15,11 @@ from hypothesis import given
 
 import simmesh as sm
 from simmesh.cli.main import main
-from simmesh.oracle.finding import Finding
-from simmesh.oracle.report import CheckReport
-from simmesh.oracle.training.report import Mismatch, Report
+from simmesh.compare.finding import Finding
+from simmesh.dumps.report import CheckReport
 from simmesh.show import layout_figures, run_figures, svg
 from simmesh.show.page import write_check_page, write_verify_page
+from simmesh.training.report import Mismatch, Report
 from tests.show.layouts import reshards
 
 pytestmark = pytest.mark.one_process

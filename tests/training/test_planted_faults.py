@@ -8,11 +8,11 @@ from hypothesis import Phase, given, settings
 import simmesh as sm
 from simmesh.comm import collectives
 from simmesh.optim import clipping
-from simmesh.oracle.training.builtin import SCENARIOS, Options
 from simmesh.tensor.dispatch import OPS
 from simmesh.tensor.ops import elementwise
-from tests.core.op_cases import check_op, placed
-from tests.core.test_reshard import chains, check_chain
+from simmesh.training.builtin import SCENARIOS, Options
+from tests.tensor.op_cases import check_op, placed
+from tests.tensor.test_reshard import chains, check_chain
 
 pytestmark = pytest.mark.one_process
 

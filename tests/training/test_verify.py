@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import simmesh as sm
-from simmesh.oracle.training.builtin import SCENARIOS, Options
-from simmesh.oracle.training.judge import Judge
+from simmesh.training.builtin import SCENARIOS, Options
+from simmesh.training.judge import Judge
 
 
 class Scale(sm.nn.Layer):

@@ -1,0 +1,1 @@
+"""What runs inside another stack, to record its tensors."""

@@ -1,0 +1,1 @@
+"""Arrays in, findings out. It opens no files and knows nothing of training."""

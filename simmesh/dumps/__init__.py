@@ -1,0 +1,1 @@
+"""`check`: two recordings in, a report out."""

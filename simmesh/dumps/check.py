@@ -1,0 +1,104 @@
+"""Check a parallel run's dump against a reference run's, tensor by tensor."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from numpy.typing import DTypeLike
+
+from simmesh.compare.limits import Context
+from simmesh.compare.verdict import compare_declared
+from simmesh.dumps.flips import Flips
+from simmesh.dumps.pairing import Runs, open_runs
+from simmesh.dumps.precision import is_widened_float32, run_precision
+from simmesh.dumps.report import CheckReport
+from simmesh.formats import DumpError, LazyArrays
+from simmesh.formats.layout_file import LayoutFile, lookup, read_layout_file
+from simmesh.formats.precision import lowest, precision_of
+from simmesh.layout import Layout, LayoutError, ProcessMesh, as_mesh
+
+
+def check(
+    reference: str | os.PathLike[str],
+    ranks: str | os.PathLike[str],
+    mesh: ProcessMesh | str | None = None,
+    layout: str | os.PathLike[str] | None = None,
+    *,
+    tolerance: float | None = None,
+    precision: DTypeLike | None = None,
+    rename: Mapping[str, str] | None = None,
+    ignore: Iterable[str] = (),
+    progress: Callable[[int, int], None] | None = None,
+) -> CheckReport:
+    """Compare the file of a single-device run with the folder of a parallel run's rank files.
+
+    Give the `mesh`, to have the layouts inferred, or a `layout` file. The other arguments are the
+    command's options; `progress` is told how many tensors are done, and of how many.
+    """
+    given = _layout(mesh, layout)
+    given = replace(
+        given,
+        tolerance=given.tolerance if tolerance is None else tolerance,
+        precision=given.precision if precision is None else precision_of(precision).name,
+        rename=given.rename | dict(rename or {}),
+        ignore=(*given.ignore, *([ignore] if isinstance(ignore, str) else ignore)),
+    )
+    runs = open_runs(Path(reference), Path(ranks), given)
+    _require_axes(runs)
+    context = _context(runs)
+    flips, findings = Flips(runs, context), []
+    unchecked = set(given.mesh.ranks)
+    for name, stored in runs.references.items():
+        own = lookup(given.tolerances, name)
+        context.tolerance = given.tolerance if own is None else own
+        pieces, declared = runs.pieces(name)
+        unchecked.difference_update(pieces)
+        finding = compare_declared(name, stored.load(), pieces, given.mesh, declared, context)
+        findings.append(flips.review(finding))
+        if progress:
+            progress(len(findings), len(runs.references))
+    return CheckReport(
+        given.mesh,
+        tuple(flips.conclude(findings)),
+        runs.ordered,
+        precision=str(context.precision),
+        only_on_ranks=tuple(name for name in runs.held if name not in runs.references),
+        ignored=runs.ignored,
+        unchecked_ranks=tuple(sorted(unchecked)),
+    )
+
+
+def _layout(mesh: ProcessMesh | str | None, path: str | os.PathLike[str] | None) -> LayoutFile:
+    if path is None:
+        if mesh is None:
+            raise DumpError("give the mesh, as in --mesh dp=2,tp=3, or a file, as in --layout FILE")
+        return LayoutFile(as_mesh(mesh))
+    layout = read_layout_file(path)
+    if mesh is not None and str(as_mesh(mesh)) != str(layout.mesh):
+        raise DumpError(f"{path}: it has the mesh {layout.mesh}, not {mesh}: give only one of them")
+    return layout
+
+
+def _require_axes(runs: Runs) -> None:
+    layout = runs.layout
+    for name, stored in runs.references.items():
+        if placements := lookup(layout.placements, name):
+            try:
+                Layout(layout.mesh, placements, stored.shape)
+            except LayoutError as error:
+                raise DumpError(f"{layout.path}: {name!r}: {error}") from None
+
+
+def _context(runs: Runs) -> Context:
+    if runs.layout.precision:
+        ours = theirs = precision_of(runs.layout.precision)
+    else:
+        references = list(runs.references.values())
+        pieces = [piece for name in runs.references for piece in runs.held.get(name, {}).values()]
+        ours, theirs = run_precision(pieces), run_precision(references)
+        # Both runs must show it: if only one does, it has lost digits, and that is a finding.
+        if ours.name == theirs.name == "float64" and is_widened_float32(references + pieces):
+            ours = theirs = precision_of("float32")
+    both = lowest([ours, theirs])
+    return Context(both.name, runs.layout.tolerance, LazyArrays(runs.references), theirs.name)

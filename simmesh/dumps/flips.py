@@ -1,0 +1,142 @@
+"""Routes that flipped within rounding, in a dump, and the tensors that they reach."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from operator import mul
+
+import numpy as np
+
+from simmesh.compare.evidence import Evidence, Mismatch
+from simmesh.compare.finding import Finding, listing
+from simmesh.compare.limits import Context, is_gradient
+from simmesh.compare.routing import classify_routes, is_top_k
+from simmesh.compare.tiling import tilings
+from simmesh.dumps.pairing import Runs
+from simmesh.formats.precision import is_exact
+from simmesh.formats.stored import Array
+
+_REPLAY = (
+    "The flip is no bug, but the runs part ways here, so later differences cannot be judged. "
+    "Give both runs the same routes, or use another batch or a higher precision."
+)
+# What a few tokens at other experts can look like.
+_LOCAL_CAUSES = ("unexplained", "rows_dropped", "rows_permuted")
+
+
+@dataclass
+class Flips:
+    """Takes a second look at each failed finding, in execution order."""
+
+    runs: Runs
+    context: Context
+    tokens: dict[int, set[int]] = field(default_factory=dict)  # flipped ones, by the token count
+    misrouted: set[str] = field(default_factory=set)  # tensors that no flip excuses
+    first: str | None = None
+    spread: bool = False  # a flip has changed an activation, which later layers may pass around
+
+    def review(self, finding: Finding) -> Finding:
+        if finding.cause not in _LOCAL_CAUSES:
+            return finding
+        with np.errstate(all="ignore"):
+            if is_exact(self.runs.references[finding.name].dtype):
+                finding = self._as_routes(finding)
+            return self._as_consequence(finding) if self.tokens and not finding.ok else finding
+
+    def conclude(self, findings: list[Finding]) -> list[Finding]:
+        """A flip is a match only if all that follows it could still be judged."""
+        failed = next((finding for finding in findings if not finding.ok), None)
+        names = [finding.name for finding in findings]
+        if self.first is None or failed is None or failed.cause not in _LOCAL_CAUSES:
+            return findings
+        at = names.index(self.first)
+        if at < names.index(failed.name) and failed.name not in self.misrouted:
+            findings[at] = replace(findings[at], ok=False, fix=_REPLAY)
+        return findings
+
+    def _as_routes(self, finding: Finding) -> Finding:
+        ids = self._view(finding.name)
+        name = ids and next(self._score_names(finding.name, ids.evidence.reference), None)
+        if not ids or not name:
+            return finding
+        table, own = self.runs.references[name].load(), self._view(name)
+        if own and not own.limits.allow(own.errors) and not self._confined(own):
+            return finding
+        changes = classify_routes(
+            ids.evidence.reference,
+            ids.evidence.assemble(ids.tiling),
+            table,
+            own.evidence.assemble(own.tiling) if own else None,
+            self.context.precision,
+        )
+        # Behind an earlier flip a token has other scores, and may go anywhere.
+        count = math.prod(table.shape[:-1])
+        earlier = self.tokens.get(count, set())
+        if astray := [token for token in changes.misrouted if token not in earlier]:
+            self.misrouted.add(finding.name)
+            note = f"No tie in {name} explains it: {listing('token', astray)} went astray."
+            return replace(finding, message=f"{finding.message} {note}")
+        flipped = sorted([*changes.flipped, *changes.misrouted])
+        self.tokens[count] = earlier | set(flipped)
+        self.first = self.first or finding.name
+        message = f"Scores in {name} tie within rounding, and flip {listing('token', flipped)}."
+        return replace(finding, ok=True, cause="tie_flip", message=message, fix="")
+
+    def _score_names(self, name: str, ids: Array) -> Iterator[str]:
+        """The scores that these ids were chosen by: as recorded, or found by trying."""
+        references = self.runs.references
+        if self.runs.routes.get(name) in references:
+            yield self.runs.routes[name]
+            return
+        for other, tensor in references.items():
+            fits = tensor.shape and tensor.shape[:-1] in (ids.shape, ids.shape[:-1])
+            if fits and ids.ndim and not is_exact(tensor.dtype) and is_top_k(ids, tensor.load()):
+                yield other
+
+    def _as_consequence(self, finding: Finding) -> Finding:
+        view = None if is_gradient(finding.name) else self._view(finding.name)
+        if view is None or not self._token_count(view):
+            return finding
+        if not self._confined(view):
+            if self.spread:
+                return finding
+            # Nothing has mixed tokens since the flip, as far as the dump shows.
+            self.misrouted.add(finding.name)
+            flipped = listing("token", sorted(self.tokens[self._token_count(view)]))
+            return replace(
+                finding, fix=f"A tie flipped {flipped}, which does not explain the rest."
+            )
+        self.spread = True
+        message = f"It differs only in the tokens that flipped in {self.first}."
+        return replace(finding, ok=True, cause="tie_flip", message=message, fix="")
+
+    def _token_count(self, view: Mismatch) -> int:
+        """How many tokens the tensor's leading axes hold, if they are those of a flip."""
+        counts = accumulate(view.evidence.reference.shape, mul)
+        return next((count for count in counts if count in self.tokens), 0)
+
+    def _confined(self, view: Mismatch) -> bool:
+        """Whether the tensor is right in all but the flipped tokens."""
+        if not (count := self._token_count(view)):
+            return False
+        stick, tokens = view.evidence.stick, list(self.tokens[count])
+        mended = view.actual.reshape(count, -1).copy()
+        mended[tokens] = view.expected.reshape(count, -1)[tokens]
+        return view.evidence.fits(stick.measure_whole(mended.reshape(stick.shape)))
+
+    def _view(self, name: str) -> Mismatch | None:
+        """The tensor under the tiling that suits it best, if it has one."""
+        pieces, declared = self.runs.pieces(name)
+        reference = self.runs.references[name].load()
+        if not pieces:
+            return None
+        evidence = Evidence(name, reference, pieces, self.runs.layout.mesh, self.context)
+        if len(pieces) < evidence.holders.size:
+            return None
+        found = tilings(evidence.holders, declared, reference.shape, evidence.shapes)
+        measured = [(evidence.measure(tiling), tiling) for tiling in found]
+        if not measured:
+            return None
+        errors, tiling = min(measured, key=lambda pair: pair[0].whole)
+        return Mismatch(evidence, tiling, errors, evidence.limits(errors))

@@ -1,0 +1,241 @@
+import io
+import json
+import os
+import pickle
+import shutil
+import tracemalloc
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from simmesh.formats import DumpError, find_rank_files, read_tensors, write_safetensors
+from tests.compare.cases import BF16, EXACT, FLOATS, normal
+from tests.dumps.folders import GOLDEN
+
+pytestmark = pytest.mark.one_process
+FORMATS = GOLDEN / "formats"
+WHOLE = np.arange(15).reshape(5, 3)
+
+
+def loaded(path):
+    return {name: tensor.load() for name, tensor in read_tensors(path).tensors.items()}
+
+
+def assert_same(found, expected):
+    assert list(found) == list(expected)
+    for name, array in expected.items():
+        np.testing.assert_array_equal(found[name], array, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"),
+    [
+        ("rank1.pt", {"w": WHOLE[2:4].astype(BF16)}),
+        ("rank3.pt", {"w": WHOLE[:0].astype(BF16)}),
+        ("view.pt", {"w": WHOLE[1:, 1:].T.astype(BF16)}),
+        ("dtensor_rank1.pt", {"w": WHOLE[2:4].astype(BF16)}),
+        ("dcp", {"w": WHOLE.astype(BF16)}),
+        ("rank2.safetensors", {"w": WHOLE[4:].astype(BF16)}),
+        ("fp8.safetensors", {"w": WHOLE.astype(ml_dtypes.float8_e4m3fn)}),
+        ("state.pdparams", {"w": WHOLE[:2].astype(BF16)}),
+        ("one.pdtensor", {"tensor": WHOLE[:2].astype(BF16)}),
+        ("list.pdtensors", {"0": WHOLE[:2].astype(BF16), "1": WHOLE[:2].astype("float32")}),
+    ],
+)
+def test_files_that_the_frameworks_wrote(file, expected):
+    assert_same(loaded(FORMATS / file), expected)
+
+
+def test_a_pickled_dtensor_brings_its_placements():
+    claim = read_tensors(FORMATS / "dtensor_rank1.pt").tensors["w"].claim
+    assert (claim.placements, claim.mesh_shape) == (("S0",), (4,))
+
+
+def pickler(protocol):
+    return lambda path, arrays: path.write_bytes(pickle.dumps(arrays, protocol))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        write_safetensors,
+        lambda path, arrays: np.savez(path, **arrays),
+        lambda path, arrays: np.savez_compressed(path, **arrays),
+        *map(pickler, (2, 4, 5)),
+    ],
+)
+def test_round_trip_keeps_values_dtypes_and_order(tmp_path, write):
+    arrays = {f"z.{dtype}": normal(0, (3, 100), dtype) for dtype in FLOATS + EXACT}
+    arrays |= {"0-d": np.array(2.5), "empty": np.zeros((0, 3)), "fortran": normal(1, (4, 3)).T}
+    write(tmp_path / "dump.npz", arrays)  # the content decides the format
+    assert_same(loaded(tmp_path / "dump.npz"), arrays)
+
+
+def test_big_endian_npy(tmp_path):
+    np.save(tmp_path / "a.npy", WHOLE.astype(">f4"))
+    assert_same(loaded(tmp_path / "a.npy"), {"tensor": WHOLE.astype("float32")})
+
+
+def test_nested_containers_and_python_numbers(tmp_path):
+    pickler(4)(tmp_path / "a.pkl", {"a": {"b": [WHOLE, None]}, "loss": 0.5, "note": "text"})
+    assert_same(loaded(tmp_path / "a.pkl"), {"a.b.0": WHOLE, "loss": np.array(0.5)})
+
+
+def test_a_folder_of_bare_arrays_is_named_by_its_files(tmp_path):
+    (tmp_path / "grad").mkdir()
+    np.save(tmp_path / "grad" / "w.npy", WHOLE)
+    np.savez(tmp_path / "more.npz", out=WHOLE)
+    assert_same(loaded(tmp_path), {"grad.w": WHOLE, "out": WHOLE})
+
+
+def test_a_pickle_is_listed_without_loading_its_arrays(tmp_path):
+    pickler(4)(tmp_path / "a.pdparams", {"a": np.ones(1 << 20), "b": np.ones(1 << 20)})
+    tracemalloc.start()
+    tensors = read_tensors(tmp_path / "a.pdparams").tensors
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
+    assert tensors["b"].load().sum() == 1 << 20
+
+
+class Runs:
+    def __init__(self, *call):
+        self.call = call
+
+    def __reduce__(self):
+        return self.call
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("protocol", [0, 2, 4])
+@pytest.mark.parametrize("function", [os.mkdir, eval, exec])
+def test_a_pickle_never_runs_code(tmp_path, function, protocol, zipped):
+    mark, path = tmp_path / "ran", tmp_path / "rank0.pt"
+    argument = str(mark) if function is os.mkdir else f"open({str(mark)!r}, 'w')"
+    path.write_bytes(data := pickle.dumps({"w": Runs(function, (argument,))}, protocol))
+    if zipped:
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("archive/data.pkl", data)
+    with pytest.raises(DumpError, match=rf"rank0.pt: .*\.{function.__name__}.*allow-list"):
+        read_tensors(path)
+    assert not mark.exists()
+
+
+def test_paddles_dense_tensor_is_read_without_its_eval(tmp_path):
+    pickler(4)(tmp_path / "a.pdtensor", Runs(eval, ("data", {"data": WHOLE})))
+    assert_same(loaded(tmp_path / "a.pdtensor"), {"tensor": WHOLE})
+
+
+@pytest.mark.parametrize("file", ["rank0.pt", "rank0.safetensors", "state.pdparams"])
+@pytest.mark.parametrize("kept", [0, 0.1, 0.5, 0.99])
+def test_a_truncated_file_is_refused_by_name(tmp_path, file, kept):
+    data = (FORMATS / file).read_bytes()
+    (tmp_path / file).write_bytes(data[: int(len(data) * kept)])
+    with pytest.raises(DumpError, match=rf"{file}: .*(truncated|empty)"):
+        read_tensors(tmp_path / file)
+
+
+def safetensors_with(header):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + bytes(8)
+
+
+def npy_claiming(shape):
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        file, {"descr": "<f4", "fortran_order": False, "shape": shape}
+    )
+    return file.getvalue() + bytes(8)
+
+
+def holding_itself():
+    loop = []
+    loop.append(loop)
+    return pickle.dumps(loop)
+
+
+@pytest.mark.parametrize(
+    ("data", "complaint"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1", "not a tensor file"),
+        ((1 << 60).to_bytes(8, "little") + b"{}", "header claims"),
+        (
+            safetensors_with({"w": {"dtype": "F32", "shape": [10**12], "data_offsets": [0, 8]}}),
+            "claims",
+        ),
+        (
+            safetensors_with({"w": {"dtype": "F32", "shape": [-2], "data_offsets": [0, 8]}}),
+            "not a shape",
+        ),
+        (
+            safetensors_with({"w": {"dtype": "F4", "shape": [2], "data_offsets": [0, 1]}}),
+            "dtype F4",
+        ),
+        (safetensors_with({"__metadata__": {"simmesh": '{"format": 2}'}}), "upgrade simmesh"),
+        (npy_claiming((10**12,)), "claims"),
+        (holding_itself(), "hold themselves"),
+        (pickle.dumps(np.array([{}])), "not a number"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_foreign_or_lying_file_is_refused(tmp_path, data, complaint):
+    (tmp_path / "a.safetensors").write_bytes(data)
+    with pytest.raises(DumpError, match=f"a.safetensors: .*{complaint}"):
+        read_tensors(tmp_path / "a.safetensors")
+
+
+def test_a_torch_storage_shorter_than_its_tensor_is_refused(tmp_path):
+    with (
+        zipfile.ZipFile(FORMATS / "rank0.pt") as old,
+        zipfile.ZipFile(tmp_path / "a.pt", "w") as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name)[: 2 if name.endswith("data/0") else None])
+    with pytest.raises(DumpError, match="claims 12 bytes of a storage that holds 2"):
+        read_tensors(tmp_path / "a.pt")
+
+
+@pytest.mark.parametrize(
+    ("lost", "complaint"), [("__1_0.distcp", "is missing"), (".metadata", "no .metadata")]
+)
+def test_an_incomplete_checkpoint_is_refused(tmp_path, lost, complaint):
+    shutil.copytree(FORMATS / "dcp", tmp_path / "dcp", ignore=shutil.ignore_patterns(lost))
+    with pytest.raises(DumpError, match=complaint):
+        read_tensors(tmp_path / "dcp")
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    write_safetensors(tmp_path / "a.safetensors", {"w": WHOLE})
+    with pytest.raises(DumpError, match="cannot store 'w'"):
+        write_safetensors(tmp_path / "a.safetensors", {"w": np.array(["text"])})
+    assert_same(loaded(tmp_path / "a.safetensors"), {"w": WHOLE})
+    assert [path.name for path in tmp_path.iterdir()] == ["a.safetensors"]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["rank{}.pt", "rank_{:02}", "dump.{}.npz", "{}.npy", "step7_{}_of_11.pt", "bf16-Rank-{}.bin"],
+)
+def test_rank_files_as_people_name_them(tmp_path, pattern):
+    for name in [*map(pattern.format, range(11)), "rank3.log", "notes.txt", ".rank1.pt.tmp"]:
+        (tmp_path / name).touch()
+    found = find_rank_files(tmp_path)
+    assert list(found.items()) == [(r, tmp_path / pattern.format(r)) for r in range(11)]
+
+
+@pytest.mark.parametrize(
+    ("names", "complaint"),
+    [
+        (["rank1.pt", "rank01.pt"], "both rank 1"),
+        (["rank0.pt", "rank0.npz"], "both rank 0"),
+        (["dp0_tp0.pt", "dp0_tp1.pt", "dp1_tp0.pt"], "cannot tell which number"),
+        (["model.pt"], "no rank files"),
+    ],
+)
+def test_ambiguous_rank_files_are_refused(tmp_path, names, complaint):
+    for name in names:
+        (tmp_path / name).touch()
+    with pytest.raises(DumpError, match=complaint):
+        find_rank_files(tmp_path)
