@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from simmesh.compare.limits import Context, Limits, Subject
-from simmesh.compare.measure import Copy, Errors, Yardstick, select, wide_dtype
-from simmesh.compare.tiling import Block, Tiling, holders_mesh
+from simmesh.compare.measure import Copy, Errors, Yardstick, as_index, wide_dtype
+from simmesh.compare.tiling import Tile, Tiling, holders_mesh
 from simmesh.formats.precision import is_exact, precision_of
 from simmesh.formats.stored import Array, Shape, headers
 from simmesh.layout import Layout, ProcessMesh
@@ -76,7 +76,7 @@ class Evidence:
         rounding /= math.prod(size for kind, size in reductions if kind == "avg")
         return Copy(ranks, values, np.where(np.isfinite(rounding), rounding, 0))
 
-    def copies(self, layout: Layout, block: Block) -> Iterator[Copy]:
+    def copies(self, layout: Layout, block: Tile) -> Iterator[Copy]:
         """A block's copies. Those made of the very same arrays come as one."""
         if not self._shared or len(block.copies) == 1:
             yield from (self.copy(layout, ranks) for ranks in block.copies)
@@ -111,7 +111,7 @@ class Evidence:
         reduced = self.stick.dtype if tiling.layout.partials and not self.stick.exact else None
         whole = np.empty(self.reference.shape, self._dtype if reduced is None else reduced)
         for block in tiling.blocks:
-            whole[select(block.axes)] = self.copy(tiling.layout, block.copies[0]).values
+            whole[as_index(block.axes)] = self.copy(tiling.layout, block.copies[0]).values
         return whole
 
 
@@ -127,7 +127,7 @@ def _reduce(terms: Iterator[Array], reductions: list[tuple[str, int]]) -> Array:
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class Suspect:
     """The evidence under one tiling, whose errors want an explanation."""
 
     evidence: Evidence

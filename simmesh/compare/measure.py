@@ -40,7 +40,7 @@ class Errors:
     by_rank: dict[int, float]
 
 
-def select(axes: Axes) -> tuple[Any, ...]:
+def as_index(axes: Axes) -> tuple[Any, ...]:
     """The NumPy index that takes these indices along each axis."""
     if sum(not isinstance(axis, slice) for axis in axes) <= 1:
         return (*axes, ...)
@@ -167,8 +167,8 @@ class Yardstick:
             if len(self.shape) < 2:
                 along = axes[0] if axes else slice(0, 1)
                 axes = (along, slice(0, 1)) if self._as_column else (slice(0, 1), along)
-            rows = select(axes[:-1])
-            expected, scales = self.reference[select(axes)], self.scales[rows]
+            rows = as_index(axes[:-1])
+            expected, scales = self.reference[as_index(axes)], self.scales[rows]
             worst, error = None, 0.0
             for copy in copies:
                 row_squares = self._squares(copy, expected)

@@ -18,7 +18,7 @@ from simmesh.layout.runs import count
 Declared = tuple[Placement | None, ...]
 
 
-class Block(NamedTuple):
+class Tile(NamedTuple):
     """A part of the tensor. Each copy of it is one rank's piece, or several Partial terms."""
 
     axes: Axes
@@ -28,7 +28,7 @@ class Block(NamedTuple):
 @dataclass(frozen=True)
 class Tiling:
     layout: Layout
-    blocks: tuple[Block, ...]
+    blocks: tuple[Tile, ...]
     replica_dims: tuple[int, ...]  # the copies of a block run over these, row-major
 
     def __str__(self) -> str:
@@ -133,7 +133,7 @@ def _first_positions(layout: Layout) -> list[int]:
 
 def _group(layout: Layout, boxes: list[Axes]) -> Tiling:
     ranks = _by_role(layout, layout.mesh.mesh).tolist()
-    blocks = (Block(axes, tuple(map(tuple, rows))) for axes, rows in zip(boxes, ranks, strict=True))
+    blocks = (Tile(axes, tuple(map(tuple, rows))) for axes, rows in zip(boxes, ranks, strict=True))
     return Tiling(layout, tuple(blocks), _dims(layout, type(R)))
 
 

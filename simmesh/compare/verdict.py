@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from simmesh.compare.diagnoses import TELLING, Cause, diagnose
 from simmesh.compare.diagnoses.placement import misshapen
 from simmesh.compare.diagnoses.unexplained import unexplained
-from simmesh.compare.evidence import Evidence, Mismatch
+from simmesh.compare.evidence import Evidence, Suspect
 from simmesh.compare.finding import Finding, listing
 from simmesh.compare.kinks import looks_kinked, switched_share
 from simmesh.compare.limits import Context, Limits
@@ -120,12 +120,12 @@ def _gap(evidence: Evidence) -> Cause:
     )
 
 
-def _suspects(evidence: Evidence, candidates: list[Tiling], inferred: bool) -> list[Mismatch]:
+def _suspects(evidence: Evidence, candidates: list[Tiling], inferred: bool) -> list[Suspect]:
     """A tiling that is plainly right, or else those that come nearest."""
 
-    def under(tiling: Tiling, give_up: float = math.inf) -> Mismatch:
+    def under(tiling: Tiling, give_up: float = math.inf) -> Suspect:
         errors = evidence.measure(tiling, give_up)
-        return Mismatch(evidence, tiling, errors, evidence.limits(errors), inferred)
+        return Suspect(evidence, tiling, errors, evidence.limits(errors), inferred)
 
     if len(candidates) > 1:
         for tiling in candidates:
@@ -138,7 +138,7 @@ def _suspects(evidence: Evidence, candidates: list[Tiling], inferred: bool) -> l
     return [each for each in nearest if least > 0.6 or each.errors.whole <= 1.25 * least]
 
 
-def _beyond_doubt(suspect: Mismatch) -> Limits:
+def _beyond_doubt(suspect: Suspect) -> Limits:
     """Errors so small that no pattern in them would count."""
     evidence = suspect.evidence
     if evidence.stick.exact or evidence.context.tolerance is not None:
@@ -151,7 +151,7 @@ def _beyond_doubt(suspect: Mismatch) -> Limits:
     return Limits(min(unit / 2, suspect.limits.whole), min(2 * unit, suspect.limits.row))
 
 
-def _judge(suspects: list[Mismatch]) -> Finding:
+def _judge(suspects: list[Suspect]) -> Finding:
     best = suspects[0]
     evidence, errors = best.evidence, best.errors
     if _beyond_doubt(best).allow(errors):
@@ -178,7 +178,7 @@ def _judge(suspects: list[Mismatch]) -> Finding:
     return min(findings, key=lambda finding: finding.cause == "replicas_differ")
 
 
-def _is_noise(suspect: Mismatch) -> bool:
+def _is_noise(suspect: Suspect) -> bool:
     evidence, by_rank = suspect.evidence, suspect.errors.by_rank
     for block in suspect.tiling.blocks:  # one replica that is right shows that there is a signal
         errors = [by_rank[ranks[0]] for ranks in block.copies]
@@ -189,13 +189,13 @@ def _is_noise(suspect: Mismatch) -> bool:
     )
 
 
-def _finding(suspect: Mismatch, ok: bool) -> Finding:
+def _finding(suspect: Suspect, ok: bool) -> Finding:
     error, tolerance = suspect.limits.tightest(suspect.errors)
     name, rank_errors = suspect.evidence.name, suspect.errors.by_rank
     return Finding(name, ok, str(suspect.tiling), error, tolerance, rank_errors=rank_errors)
 
 
-def _passed(suspect: Mismatch) -> Finding:
+def _passed(suspect: Suspect) -> Finding:
     evidence, finding = suspect.evidence, _finding(suspect, True)
     if evidence.stick.exact:
         return finding
@@ -205,7 +205,7 @@ def _passed(suspect: Mismatch) -> Finding:
     return finding
 
 
-def _passed_as_noise(suspect: Mismatch) -> Finding:
+def _passed_as_noise(suspect: Suspect) -> Finding:
     """Its relative error means nothing, so the finding gives the error as a share of the floor."""
     evidence, errors = suspect.evidence, suspect.errors
     size = evidence.stick.rms_error(errors)
@@ -220,7 +220,7 @@ def _passed_as_noise(suspect: Mismatch) -> Finding:
     )
 
 
-def _failed(suspect: Mismatch, cause: Cause) -> Finding:
+def _failed(suspect: Suspect, cause: Cause) -> Finding:
     by_rank = suspect.errors.by_rank
     bar = min(suspect.limits.row, max(by_rank.values()) / 3)
     ranks = tuple(sorted(rank for rank, error in by_rank.items() if error > bar))

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from simmesh.compare.limits import Context
 from simmesh.compare.verdict import compare_declared
 from simmesh.dumps.flips import Flips
-from simmesh.dumps.pairing import Runs, open_runs
+from simmesh.dumps.pairing import Pairing, pair_files
 from simmesh.dumps.precision import is_widened_float32, run_precision
 from simmesh.dumps.report import CheckReport
 from simmesh.formats import DumpError, LazyArrays
@@ -44,27 +44,27 @@ def check(
         rename=given.rename | dict(rename or {}),
         ignore=(*given.ignore, *([ignore] if isinstance(ignore, str) else ignore)),
     )
-    runs = open_runs(Path(reference), Path(ranks), given)
-    _require_axes(runs)
-    context = _context(runs)
-    flips, findings = Flips(runs, context), []
+    pairing = pair_files(Path(reference), Path(ranks), given)
+    _require_axes(pairing)
+    context = _context(pairing)
+    flips, findings = Flips(pairing, context), []
     unchecked = set(given.mesh.ranks)
-    for name, stored in runs.references.items():
+    for name, stored in pairing.references.items():
         own = lookup(given.tolerances, name)
         context.tolerance = given.tolerance if own is None else own
-        pieces, declared = runs.pieces(name)
+        pieces, declared = pairing.pieces(name)
         unchecked.difference_update(pieces)
         finding = compare_declared(name, stored.load(), pieces, given.mesh, declared, context)
         findings.append(flips.review(finding))
         if progress:
-            progress(len(findings), len(runs.references))
+            progress(len(findings), len(pairing.references))
     return CheckReport(
         given.mesh,
         tuple(flips.conclude(findings)),
-        runs.ordered,
+        pairing.ordered,
         precision=str(context.precision),
-        only_on_ranks=tuple(name for name in runs.held if name not in runs.references),
-        ignored=runs.ignored,
+        only_on_ranks=tuple(name for name in pairing.held if name not in pairing.references),
+        ignored=pairing.ignored,
         unchecked_ranks=tuple(sorted(unchecked)),
     )
 
@@ -80,9 +80,9 @@ def _layout(mesh: ProcessMesh | str | None, path: str | os.PathLike[str] | None)
     return layout
 
 
-def _require_axes(runs: Runs) -> None:
-    layout = runs.layout
-    for name, stored in runs.references.items():
+def _require_axes(pairing: Pairing) -> None:
+    layout = pairing.layout
+    for name, stored in pairing.references.items():
         if placements := lookup(layout.placements, name):
             try:
                 Layout(layout.mesh, placements, stored.shape)
@@ -90,15 +90,17 @@ def _require_axes(runs: Runs) -> None:
                 raise DumpError(f"{layout.path}: {name!r}: {error}") from None
 
 
-def _context(runs: Runs) -> Context:
-    if runs.layout.precision:
-        ours = theirs = precision_of(runs.layout.precision)
+def _context(pairing: Pairing) -> Context:
+    if pairing.layout.precision:
+        ours = theirs = precision_of(pairing.layout.precision)
     else:
-        references = list(runs.references.values())
-        pieces = [piece for name in runs.references for piece in runs.held.get(name, {}).values()]
+        references = list(pairing.references.values())
+        pieces = [
+            piece for name in pairing.references for piece in pairing.held.get(name, {}).values()
+        ]
         ours, theirs = run_precision(pieces), run_precision(references)
         # Both runs must show it: if only one does, it has lost digits, and that is a finding.
         if ours.name == theirs.name == "float64" and is_widened_float32(references + pieces):
             ours = theirs = precision_of("float32")
     both = lowest([ours, theirs])
-    return Context(both.name, runs.layout.tolerance, LazyArrays(runs.references), theirs.name)
+    return Context(both.name, pairing.layout.tolerance, LazyArrays(pairing.references), theirs.name)

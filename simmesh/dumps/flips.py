@@ -8,12 +8,12 @@ from operator import mul
 
 import numpy as np
 
-from simmesh.compare.evidence import Evidence, Mismatch
+from simmesh.compare.evidence import Evidence, Suspect
 from simmesh.compare.finding import Finding, listing
 from simmesh.compare.limits import Context, is_gradient
 from simmesh.compare.routing import classify_routes, is_top_k
 from simmesh.compare.tiling import tilings
-from simmesh.dumps.pairing import Runs
+from simmesh.dumps.pairing import Pairing
 from simmesh.formats.precision import is_exact
 from simmesh.formats.stored import Array
 
@@ -29,18 +29,18 @@ _LOCAL_CAUSES = ("unexplained", "rows_dropped", "rows_permuted")
 class Flips:
     """Takes a second look at each failed finding, in execution order."""
 
-    runs: Runs
+    pairing: Pairing
     context: Context
     tokens: dict[int, set[int]] = field(default_factory=dict)  # flipped ones, by the token count
     misrouted: set[str] = field(default_factory=set)  # tensors that no flip excuses
     first: str | None = None
-    spread: bool = False  # a flip has changed an activation, which later layers may pass around
+    reached_activations: bool = False  # later layers may then pass a flip around
 
     def review(self, finding: Finding) -> Finding:
         if finding.cause not in _LOCAL_CAUSES:
             return finding
         with np.errstate(all="ignore"):
-            if is_exact(self.runs.references[finding.name].dtype):
+            if is_exact(self.pairing.references[finding.name].dtype):
                 finding = self._as_routes(finding)
             return self._as_consequence(finding) if self.tokens and not finding.ok else finding
 
@@ -60,7 +60,7 @@ class Flips:
         name = ids and next(self._score_names(finding.name, ids.evidence.reference), None)
         if not ids or not name:
             return finding
-        table, own = self.runs.references[name].load(), self._view(name)
+        table, own = self.pairing.references[name].load(), self._view(name)
         if own and not own.limits.allow(own.errors) and not self._confined(own):
             return finding
         changes = classify_routes(
@@ -85,9 +85,9 @@ class Flips:
 
     def _score_names(self, name: str, ids: Array) -> Iterator[str]:
         """The scores that these ids were chosen by: as recorded, or found by trying."""
-        references = self.runs.references
-        if self.runs.routes.get(name) in references:
-            yield self.runs.routes[name]
+        references = self.pairing.references
+        if self.pairing.routes.get(name) in references:
+            yield self.pairing.routes[name]
             return
         for other, tensor in references.items():
             fits = tensor.shape and tensor.shape[:-1] in (ids.shape, ids.shape[:-1])
@@ -99,7 +99,7 @@ class Flips:
         if view is None or not self._token_count(view):
             return finding
         if not self._confined(view):
-            if self.spread:
+            if self.reached_activations:
                 return finding
             # Nothing has mixed tokens since the flip, as far as the dump shows.
             self.misrouted.add(finding.name)
@@ -107,16 +107,16 @@ class Flips:
             return replace(
                 finding, fix=f"A tie flipped {flipped}, which does not explain the rest."
             )
-        self.spread = True
+        self.reached_activations = True
         message = f"It differs only in the tokens that flipped in {self.first}."
         return replace(finding, ok=True, cause="tie_flip", message=message, fix="")
 
-    def _token_count(self, view: Mismatch) -> int:
+    def _token_count(self, view: Suspect) -> int:
         """How many tokens the tensor's leading axes hold, if they are those of a flip."""
         counts = accumulate(view.evidence.reference.shape, mul)
         return next((count for count in counts if count in self.tokens), 0)
 
-    def _confined(self, view: Mismatch) -> bool:
+    def _confined(self, view: Suspect) -> bool:
         """Whether the tensor is right in all but the flipped tokens."""
         if not (count := self._token_count(view)):
             return False
@@ -125,13 +125,13 @@ class Flips:
         mended[tokens] = view.expected.reshape(count, -1)[tokens]
         return view.evidence.fits(stick.measure_whole(mended.reshape(stick.shape)))
 
-    def _view(self, name: str) -> Mismatch | None:
+    def _view(self, name: str) -> Suspect | None:
         """The tensor under the tiling that suits it best, if it has one."""
-        pieces, declared = self.runs.pieces(name)
-        reference = self.runs.references[name].load()
+        pieces, declared = self.pairing.pieces(name)
+        reference = self.pairing.references[name].load()
         if not pieces:
             return None
-        evidence = Evidence(name, reference, pieces, self.runs.layout.mesh, self.context)
+        evidence = Evidence(name, reference, pieces, self.pairing.layout.mesh, self.context)
         if len(pieces) < evidence.holders.size:
             return None
         found = tilings(evidence.holders, declared, reference.shape, evidence.shapes)
@@ -139,4 +139,4 @@ class Flips:
         if not measured:
             return None
         errors, tiling = min(measured, key=lambda pair: pair[0].whole)
-        return Mismatch(evidence, tiling, errors, evidence.limits(errors))
+        return Suspect(evidence, tiling, errors, evidence.limits(errors))

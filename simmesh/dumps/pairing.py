@@ -23,7 +23,7 @@ _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped
 
 
 @dataclass(frozen=True)
-class Runs:
+class Pairing:
     """A reference run and a parallel one, both under the reference's names."""
 
     layout: LayoutFile
@@ -44,7 +44,7 @@ class Runs:
         return LazyArrays(held), declared or _on_mesh(claim, mesh, self.references[name])
 
 
-def open_runs(reference_path: Path, ranks_path: Path, layout: LayoutFile) -> Runs:
+def pair_files(reference_path: Path, ranks_path: Path, layout: LayoutFile) -> Pairing:
     """Read every header, so that unusable input is refused before any tensor is compared."""
     reference = read_tensors(reference_path)
     checkpoint = ranks_path.is_dir() and is_checkpoint(ranks_path)
@@ -76,7 +76,7 @@ def open_runs(reference_path: Path, ranks_path: Path, layout: LayoutFile) -> Run
             f"{_some(references)}; the ranks have {_some(held)}. "
             "Map a prefix with --rename OLD=NEW."
         )
-    return Runs(
+    return Pairing(
         layout, references, held, ordered, routes | layout.routes, tuple(ignored), checkpoint
     )
 

@@ -23,7 +23,7 @@ from simmesh.formats.stored import (
     checked_shape,
     dtype_named,
 )
-from simmesh.formats.unpickle import Call, unpickle
+from simmesh.formats.unpickle import Inert, unpickle
 
 _Blob = tuple[Path, int, int]  # file, offset, length
 
@@ -74,7 +74,7 @@ def _key(index: dict[str, Any]) -> tuple[str, Shape | None]:
     return index["fqn"], None if index.get("offset") is None else _size(index["offset"])
 
 
-def _size(size: Call) -> Shape:
+def _size(size: Inert) -> Shape:
     return checked_shape(size.args[0])
 
 

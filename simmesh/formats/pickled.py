@@ -20,7 +20,7 @@ from simmesh.formats.stored import (
     read_flat,
     require_bytes,
 )
-from simmesh.formats.unpickle import Call, Span, unpickle_lazily
+from simmesh.formats.unpickle import Inert, Span, unpickle_lazily
 
 _PADDLE_NAMES = "StructuredToParameterName@@"
 _TORCH_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -65,13 +65,13 @@ def _numbers(node: Any) -> Stored | None:
 def numpy_array(node: Any, uint16_is_bf16: bool = False) -> Stored | None:
     """The array that `node` stands for, in any of the ways NumPy pickles one."""
     match node:
-        case Call(name="_reconstruct", state=(_, shape, described, fortran, data)):
+        case Inert(name="_reconstruct", state=(_, shape, described, fortran, data)):
             pass
-        case Call(name="_frombuffer", args=(data, described, shape, order)):
+        case Inert(name="_frombuffer", args=(data, described, shape, order)):
             fortran = order == "F"
-        case Call(name="scalar", args=(described, data)):
+        case Inert(name="scalar", args=(described, data)):
             shape, fortran = (), False
-        case Call(name="_reconstruct" | "_frombuffer" | "scalar"):
+        case Inert(name="_reconstruct" | "_frombuffer" | "scalar"):
             raise DumpError("it holds a NumPy array in an unknown form: use pickle protocol 4")
         case _:
             return None
@@ -84,14 +84,14 @@ def numpy_array(node: Any, uint16_is_bf16: bool = False) -> Stored | None:
         require_bytes("an array", shape, dtype, data.length)
         read = partial(read_flat, data.path, data.offset, math.prod(shape), dtype)
         return from_bytes(read, shape, dtype, fortran)
-    if isinstance(data, Call):  # protocol 2 spells bytes as text
+    if isinstance(data, Inert):  # protocol 2 spells bytes as text
         data = data.args[0].encode("latin1") if data.args else b""
     require_bytes("an array", shape, dtype, len(data))
     flat = np.frombuffer(data, np.uint8).view(dtype)
     return from_bytes(lambda: flat, shape, dtype, fortran)
 
 
-def _dtype(described: Call) -> np.dtype[Any] | None:
+def _dtype(described: Inert) -> np.dtype[Any] | None:
     code = described.args[0]
     if not isinstance(code, str):
         return dtype_named(code.name)
@@ -114,7 +114,7 @@ def read_pickle(path: Path) -> TensorFile:
 
     def tensor_of(node: Any) -> Stored | None:
         match node:  # Paddle saves a Tensor as (its name, its array)
-            case Call(name="tuple", args=((str(), array),)) | ("", array):
+            case Inert(name="tuple", args=((str(), array),)) | ("", array):
                 return numpy_array(array, uint16_is_bf16=True)
             case (str(), array) if paddle:
                 return numpy_array(array, uint16_is_bf16=True)

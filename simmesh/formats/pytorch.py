@@ -20,7 +20,7 @@ from simmesh.formats.stored import (
     dtype_named,
     in_memory,
 )
-from simmesh.formats.unpickle import TORCH_STORAGES, Call, unpickle
+from simmesh.formats.unpickle import TORCH_STORAGES, Inert, unpickle
 
 
 def read_torch(path: Path, archive: zipfile.ZipFile, base: int = 0) -> TensorFile:
@@ -32,19 +32,19 @@ def read_torch(path: Path, archive: zipfile.ZipFile, base: int = 0) -> TensorFil
 
     def tensor_of(node: Any) -> Stored | None:
         match node:
-            case Call(name="_rebuild_tensor_v2" | "_rebuild_tensor_v3"):
+            case Inert(name="_rebuild_tensor_v2" | "_rebuild_tensor_v3"):
                 return _view(path, base, archive.getinfo(f"{folder}data/{node.args[0][2]}"), node)
-            case Call(name="_rebuild_parameter" | "_rebuild_parameter_with_state"):
+            case Inert(name="_rebuild_parameter" | "_rebuild_parameter_with_state"):
                 return tensor_of(node.args[0])
-            case Call(name="_rebuild_from_type_v2", args=(rebuild, _, args, state)):
+            case Inert(name="_rebuild_from_type_v2", args=(rebuild, _, args, state)):
                 fields = _attributes(state)
                 if "_local_tensor" in fields:
                     local = tensor_of(fields["_local_tensor"])
                     return local and replace(local, claim=_claim(fields["_spec"].state))
                 return tensor_of(fields["elem"] if "elem" in fields else rebuild(*args))
-            case Call(name="_rebuild_wrapper_subclass"):
+            case Inert(name="_rebuild_wrapper_subclass"):
                 raise DumpError("it holds an unknown tensor subclass: save plain tensors")
-            case Call(name="Size"):
+            case Inert(name="Size"):
                 return in_memory(np.array(node.args[0], np.int64))
         return numpy_array(node)
 
@@ -52,7 +52,7 @@ def read_torch(path: Path, archive: zipfile.ZipFile, base: int = 0) -> TensorFil
     return TensorFile(path, named_tensors(root, tensor_of))
 
 
-def _view(path: Path, base: int, member: zipfile.ZipInfo, call: Call) -> Stored:
+def _view(path: Path, base: int, member: zipfile.ZipInfo, call: Inert) -> Stored:
     """A strided view of a storage. Only the stretch that it spans is read."""
     storage, offset, shape, strides = call.args[:4]
     typed = call.name.endswith("v2")

@@ -1,6 +1,6 @@
 """Read a pickle without running it.
 
-Nothing that a pickle names is imported. A name on the allow-list becomes an inert `Call`, which
+Nothing that a pickle names is imported. A name on the allow-list becomes an inert `Inert`, which
 only remembers its arguments, and any other name is refused.
 """
 
@@ -67,7 +67,7 @@ _OLD_MODULES = {
 }
 
 
-class Call:
+class Inert:
     """A call that the pickle asked for and did not get. Each allowed name has a subclass."""
 
     name: ClassVar[str]
@@ -102,7 +102,7 @@ def _refuse(what: str) -> DumpError:
 def _paddle_eval(*args: Any) -> Any:
     """Paddle pickles a raw DenseTensor as `eval("data", {"data": array})`."""
     match args:
-        case ("data", {"data": Call() as array}):
+        case ("data", {"data": Inert() as array}):
             return ("", array)
     raise _refuse("builtins.eval")
 
@@ -120,7 +120,7 @@ def _stand_in(module: str, name: str) -> Any:
         return lambda *args: _paddle_eval(*args)
     if name not in _ALLOWED.get(module, "").split():
         raise _refuse(f"{module}.{name}")
-    return type(name, (Call,), {"name": name})
+    return type(name, (Inert,), {"name": name})
 
 
 class _Unpickler(pickle.Unpickler):
@@ -132,7 +132,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpickle(file: IO[bytes]) -> Any:
-    """The pickle's structure, with `Call`s for its objects."""
+    """The pickle's structure, with `Inert`s for its objects."""
     return _Unpickler(file).load()
 
 

@@ -18,7 +18,7 @@ from simmesh.layout.runs import Runs, count, overlap
 Partials = tuple[tuple[int, str], ...]
 
 
-class Step(NamedTuple):
+class ReshardStep(NamedTuple):
     """One mesh dim goes from `source` to `target`, which leaves the tensor in `placements`."""
 
     kind: str  # a collective's name; or "slice" or "make_partial", which move no data
@@ -42,7 +42,7 @@ _KINDS = {
 }
 
 
-def plan(source: Layout, target: Layout) -> tuple[Step, ...]:
+def plan(source: Layout, target: Layout) -> tuple[ReshardStep, ...]:
     """The steps that reshard `source` to `target`."""
     ndim = source.mesh.ndim
     steps = _plan(ndim, source.splits, source.partials, target.splits, target.partials)
@@ -57,7 +57,7 @@ def plan(source: Layout, target: Layout) -> tuple[Step, ...]:
 @lru_cache(maxsize=4096)
 def _plan(
     ndim: int, splits: Splits, partials: Partials, goal: Splits, goal_partials: Partials
-) -> tuple[Step, ...]:
+) -> tuple[ReshardStep, ...]:
     planner = _Planner(ndim, splits, partials, goal, goal_partials)
     # Moves that shrink the blocks come first, so that later collectives send less.
     while planner.place_next_cut() or planner.reduce(wait=True) or planner.gather() or (
@@ -82,7 +82,7 @@ class _Planner:
         self.partials = dict(partials)
         self.to_reduce = _to_reduce(partials, goal_partials)
         self.to_split = {split.mesh_dim for axis in goal for split in axis}
-        self.steps: list[Step] = []
+        self.steps: list[ReshardStep] = []
 
     def place_next_cut(self) -> bool:
         """Make a cut that the goal wants next: by a slice, reduce-scatter or all-to-all."""
@@ -121,7 +121,9 @@ class _Planner:
     def emit(self, dim: int, source: Placement, target: Placement) -> None:
         others = [Partial(self.partials[d]) if d in self.partials else R for d in range(self.ndim)]
         kind = _KINDS[repr(source)[0] + repr(target)[0]]
-        self.steps.append(Step(kind, dim, source, target, placements_of(self.stacks, others)))
+        self.steps.append(
+            ReshardStep(kind, dim, source, target, placements_of(self.stacks, others))
+        )
 
     def _agreed(self, axis: int) -> int:
         """How many of the axis's cuts are already as in the goal."""
@@ -182,7 +184,7 @@ def _unstrided(layout: Layout) -> Splits:
     return tuple(axes)
 
 
-def elements_sent(step: Step, before: Layout) -> int:
+def elements_sent(step: ReshardStep, before: Layout) -> int:
     """How many elements a step sends between different ranks; a ring's count for reductions."""
     mesh = before.mesh
     if not step.is_collective:

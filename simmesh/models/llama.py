@@ -127,7 +127,7 @@ def _feed_forward(config: LlamaConfig) -> Layer:
     return MoELayer(config.hidden_size, [mlp() for _ in range(config.num_local_experts)], gate)
 
 
-class Block(Layer):
+class DecoderLayer(Layer):
     def __init__(self, config: LlamaConfig) -> None:
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, config.dtype)
         self.self_attn = Attention(config)
@@ -149,7 +149,7 @@ class Decoder(Layer):
         self.embed_positions = (
             Embedding(config.max_position_embeddings, width, dtype=dtype) if learned else None
         )
-        self.layers = LayerList(Block(config) for _ in range(config.num_hidden_layers))
+        self.layers = LayerList(DecoderLayer(config) for _ in range(config.num_hidden_layers))
         self.norm = RMSNorm(width, config.rms_norm_eps, dtype)
 
     def forward(self, input_ids: Tensor) -> Tensor:

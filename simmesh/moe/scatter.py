@@ -17,7 +17,7 @@ from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.tensor import Tensor, as_tensor, derive
 
 ByRank = Mapping[int, Any]
-Move = Callable[[Blocks, int, CountsAt, int], Blocks]
+Direction = Callable[[Blocks, int, CountsAt, int], Blocks]
 
 
 def global_scatter(
@@ -83,8 +83,8 @@ def _move(
     counts: Counts,
     lengths: Counts,
     name: str,
-    there: Move,
-    back: Move,
+    there: Direction,
+    back: Direction,
 ) -> dict[int, Any]:
     tensors = [as_tensor(x[rank]) for rank in mesh.ranks]
     first = tensors[0]
@@ -98,7 +98,7 @@ def _move(
         if len(t) != length:
             raise ValueError(f"x of rank {rank} has {len(t)} rows, but its {name} sums to {length}")
 
-    def run(move: Move, values: list[DistArray]) -> list[DistArray]:
+    def run(move: Direction, values: list[DistArray]) -> list[DistArray]:
         blocks = Blocks.build(every_rank(mesh), lambda at: values[at].blocks.arrays[0])
         moved = move(blocks, 0, lambda _: counts, first.shape[1] * first.dtype.itemsize)
         return list(map(DistArray.without_mesh, look((move.__name__,), moved, range(mesh.size))))

@@ -27,12 +27,12 @@ class ExpertParallel(Plan):
                 # A pipeline has put the layer on its stage's mesh.
                 homes = (p.process_mesh for p in moe.gate.parameters() if p.process_mesh)
                 home = next(homes, mesh)
-                self._spread(moe, home, home.dim(self.mesh_dim))
+                self._place_experts(moe, home, home.dim(self.mesh_dim))
             elif moe.expert_mesh[1] != dim:
                 spread_over = moe.expert_mesh[0].dim_names[moe.expert_mesh[1]]
                 raise LayoutError(f"two plans disagree: the experts are already over {spread_over}")
 
-    def _spread(self, moe: MoELayer, mesh: ProcessMesh, dim: int) -> None:
+    def _place_experts(self, moe: MoELayer, mesh: ProcessMesh, dim: int) -> None:
         n_local, left_over = divmod(len(moe.experts), mesh.shape[dim])
         if left_over:
             sizes = [n for n in range(1, len(moe.experts) + 1) if len(moe.experts) % n == 0]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from simmesh.layout import Layout, P, R, format_placements
-from simmesh.layout.planner import Step, elements_sent, plan
+from simmesh.layout.planner import ReshardStep, elements_sent, plan
 from simmesh.show.words import counted, in_bytes, joined
 
 _WHAT_HAPPENS = {
@@ -19,7 +19,7 @@ _WHAT_HAPPENS = {
 
 @dataclass(frozen=True)
 class Move:
-    step: Step
+    step: ReshardStep
     before: Layout
     after: Layout
     bytes: int

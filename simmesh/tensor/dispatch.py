@@ -53,24 +53,26 @@ class Op:
         if meeting_rules:
             operands = tuple(meeting_rules[-1](operands))
         values = [t.value if t.layout_in_use is None else t.in_use() for t in operands]
-        plan = _plan(self, tuple([(v.layout, v.dtype) for v in values]), tuple(settings.items()))
+        recipe = _recipe(
+            self, tuple([(v.layout, v.dtype) for v in values]), tuple(settings.items())
+        )
         on_gpu = True in [v.on_gpu for v in values]
         inputs = [
             (v if target is None else redistribute(v, target)).on_device(on_gpu).blocks
-            for v, target in zip(values, plan.moves, strict=True)
+            for v, target in zip(values, recipe.moves, strict=True)
         ]
         common = common_spread(inputs)
         columns = [blocks.on(common) for blocks in inputs]
         if self.sized:
-            columns.append(_block_shapes(plan.result, common))
-        out = Blocks(common, list(map(plan.kernel, *columns)))
-        result = Tensor(DistArray(plan.result, plan.dtype, out, on_gpu))
-        if autograd.recording and plan.differentiable:
-            needed = [n for n in plan.differentiable if operands[n].requires_grad]
+            columns.append(_block_shapes(recipe.result, common))
+        out = Blocks(common, list(map(recipe.kernel, *columns)))
+        result = Tensor(DistArray(recipe.result, recipe.dtype, out, on_gpu))
+        if autograd.recording and recipe.differentiable:
+            needed = [n for n in recipe.differentiable if operands[n].requires_grad]
             if needed:
-                if plan.dtype.kind == "c":
+                if recipe.dtype.kind == "c":
                     raise ValueError(f"{self.name} is complex here, and has no gradient: detach()")
-                backward = partial(_backward, plan, needed, out, inputs)
+                backward = partial(_backward, recipe, needed, out, inputs)
                 result.come_from(autograd.Node([operands[n] for n in needed], backward))
         return result
 
@@ -88,7 +90,7 @@ class Op:
         return self.gradients[operand] if operand < len(self.gradients) else None
 
 
-class _Plan:
+class _Recipe:
     """What a call does, worked out from layouts and dtypes alone: so all processes agree on it."""
 
     def __init__(
@@ -122,7 +124,7 @@ class _Plan:
         return lambda *blocks: kernel(*map(_widen, blocks)).astype(dtype)
 
 
-_plan = lru_cache(maxsize=8192)(_Plan)
+_recipe = lru_cache(maxsize=8192)(_Recipe)
 
 
 def _widen(block: Array) -> Array:
@@ -163,36 +165,38 @@ def _block_shapes(layout: Layout, common: Spread) -> list[Shape]:
 
 
 def _backward(
-    plan: _Plan, needed: list[int], out: Blocks, inputs: list[Blocks], grad: DistArray
+    recipe: _Recipe, needed: list[int], out: Blocks, inputs: list[Blocks], grad: DistArray
 ) -> list[DistArray]:
-    cotangent, layouts, kernels = _backward_plan(plan, grad.layout)
+    cotangent, layouts, kernels = _backward_recipe(recipe, grad.layout)
     g = redistribute(grad, cotangent).blocks
     operands = [g, out, *inputs]
     common = common_spread(operands)
     # The op is linear in its Partial operands, so their gradients do not depend on their terms.
     otherwise = g.spread.varying
-    for blocks, terms in zip(inputs, plan.terms, strict=True):
+    for blocks, terms in zip(inputs, recipe.terms, strict=True):
         otherwise |= blocks.spread.varying & ~terms
     gradients = []
     for n in needed:
-        distinct = common.over(common.varying & ~plan.terms[n] | otherwise)
+        distinct = common.over(common.varying & ~recipe.terms[n] | otherwise)
         arrays = list(map(kernels[n], *[blocks.on(distinct) for blocks in operands]))
         gradients.append(
-            DistArray(layouts[n], plan.dtypes[n], Blocks(distinct, arrays), grad.on_gpu)
+            DistArray(layouts[n], recipe.dtypes[n], Blocks(distinct, arrays), grad.on_gpu)
         )
     return gradients
 
 
 @lru_cache(maxsize=8192)
-def _backward_plan(plan: _Plan, arriving: Layout) -> tuple[Layout, list[Layout], dict[int, Kernel]]:
-    cotangent, layouts = rules.gradient_layouts(plan.operands, plan.result, arriving)
+def _backward_recipe(
+    recipe: _Recipe, arriving: Layout
+) -> tuple[Layout, list[Layout], dict[int, Kernel]]:
+    cotangent, layouts = rules.gradient_layouts(recipe.operands, recipe.result, arriving)
     kernels = {}
-    for n in plan.differentiable:
-        kernel = plan.op.gradient(n)
+    for n in recipe.differentiable:
+        kernel = recipe.op.gradient(n)
         assert kernel is not None
-        if plan.broadcast[n] or plan.dtypes[n] != plan.dtype:
+        if recipe.broadcast[n] or recipe.dtypes[n] != recipe.dtype:
             kernel = partial(_fit_to_operand, kernel, n)
-        kernels[n] = plan.bind(kernel, plan.dtypes[n])
+        kernels[n] = recipe.bind(kernel, recipe.dtypes[n])
     return cotangent, layouts, kernels
 
 

@@ -55,7 +55,7 @@ def local_map(
             raise LayoutError(f"local_map takes tensors by position, not as {named[0]}=...")
         mesh = _mesh_of(args) if process_mesh is None else as_mesh(process_mesh)
         claims = _one_each("in_placements", in_placements, args)
-        call = _Call(fn, args, kwargs, mesh, claims)
+        call = _RankTapes(fn, args, kwargs, mesh, claims)
         call.run(out_placements)
         grad_claims = _one_each("in_grad_placements", in_grad_placements, args)
         backward = functools.partial(call.backward, call.gradient_layouts(grad_claims))
@@ -77,7 +77,7 @@ class _Report(NamedTuple):
     draws: int
 
 
-class _Call:
+class _RankTapes:
     """One call of a mapped function. Each rank that this process holds has a tape of its own."""
 
     def __init__(

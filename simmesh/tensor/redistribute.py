@@ -6,7 +6,7 @@ from simmesh.comm import collectives, tracing
 from simmesh.comm.blocks import Blocks, spread
 from simmesh.comm.device import to_gpu
 from simmesh.layout import NO_MESH, Layout, Partial, Replicate, Shard, planner
-from simmesh.layout.planner import Step
+from simmesh.layout.planner import ReshardStep
 from simmesh.layout.runs import piece
 from simmesh.tensor.distarray import DistArray, make_partial
 from simmesh.tensor.transfer import send_by_position, transfer
@@ -31,7 +31,7 @@ def redistribute(value: DistArray, target: Layout) -> DistArray:
     return value.holding(target, blocks)
 
 
-def _run(step: Step, blocks: Blocks, value: DistArray) -> Blocks:
+def _run(step: ReshardStep, blocks: Blocks, value: DistArray) -> Blocks:
     dim = step.mesh_dim
     call = (step.kind, "over", value.mesh.dim_names[dim], "of", value, "to", step.target)
     match step.source, step.target:

@@ -18,7 +18,7 @@ from simmesh.tensor import Tensor
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.ops.shaping import concatenate
 from simmesh.tensor.redistribute import redistribute
-from simmesh.training.run import Step
+from simmesh.training.run import StepResult
 
 
 class Pair(NamedTuple):
@@ -83,7 +83,7 @@ class Judge:
         value = DistArray.distribute(whole(self._parallel[name]), like.value.layout)
         return value.astype(like.dtype).on_device(like.value.on_gpu)
 
-    def findings(self, reference: Step | None = None) -> list[Finding]:
+    def findings(self, reference: StepResult | None = None) -> list[Finding]:
         """Before a gradient fails, ask the reference's step if a ReLU could have switched."""
         found = [self._if_identical(pair) or self._in_full(pair) for pair in self.pairs]
         first = next((finding.name for finding in found if not finding.ok), "")
@@ -128,7 +128,9 @@ class Judge:
             return turned if turned.ok else found
         return found
 
-    def culprit(self, parallel: Step, reference: Step, wrong_owners: set[str]) -> str | None:
+    def culprit(
+        self, parallel: StepResult, reference: StepResult, wrong_owners: set[str]
+    ) -> str | None:
         """The first layer that was handed the right gradient, and made a wrong one of it."""
         if [c.layer for c in parallel.calls] != [c.layer for c in reference.calls]:
             return None
@@ -147,7 +149,9 @@ class Judge:
         )
 
 
-def output_pairs(parallel: Step, reference: Step, joined: bool) -> tuple[list[Pair], list[str]]:
+def output_pairs(
+    parallel: StepResult, reference: StepResult, joined: bool
+) -> tuple[list[Pair], list[str]]:
     """The outputs that both runs have, in the parallel run's order, and the names of the others.
 
     With `joined`, the runs cut the batch differently, so a layer's calls are put end to end.
@@ -167,7 +171,7 @@ def output_pairs(parallel: Step, reference: Step, joined: bool) -> tuple[list[Pa
     return pairs, left_out
 
 
-def _by_name(step: Step) -> dict[str, list[Tensor]]:
+def _by_name(step: StepResult) -> dict[str, list[Tensor]]:
     found: dict[str, list[Tensor]] = {}
     for _, name, tensor in step.outputs:
         found.setdefault(name, []).append(tensor)

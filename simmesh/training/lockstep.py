@@ -23,7 +23,7 @@ from simmesh.training.dumping import dump_step
 from simmesh.training.judge import Judge, Pair, output_pairs
 from simmesh.training.referee import TieReferee
 from simmesh.training.report import ExpertLoad, Mismatch, Report
-from simmesh.training.run import Run, Step
+from simmesh.training.run import Run, StepResult
 
 Twins = Sequence[tuple[str, Tensor, Tensor]]  # a name, and that parameter in each run
 
@@ -73,7 +73,7 @@ class Lockstep:
         self.parallel.clear_grad()
         self.single.clear_grad()
 
-    def _compare_passes(self, parallel: Step, single: Step) -> None:
+    def _compare_passes(self, parallel: StepResult, single: StepResult) -> None:
         joined = self.parallel.scenario.micro_batches != self.single.scenario.micro_batches
         outputs, self.report.not_compared = output_pairs(parallel, single, joined)
         outputs.append(Pair("loss", "", parallel.loss, single.loss))
@@ -97,7 +97,7 @@ class Lockstep:
                 theirs.grad = Tensor(judge.parallel_value(f"grad.{name}", like=theirs))
 
     def _second_pass(
-        self, parallel: Step, single: Step, outputs: list[Pair], twins: Twins
+        self, parallel: StepResult, single: StepResult, outputs: list[Pair], twins: Twins
     ) -> Judge:
         """A small bug could hide in the wider limits. Without the kinks, the tight ones hold."""
         again = self.parallel.straight_gradients(parallel) | self.single.straight_gradients(single)
@@ -121,7 +121,7 @@ class Lockstep:
             self.report.first = Mismatch(self.index, wrong[0][0].layer, wrong[0][1])
         return [pair for pair, _ in wrong]
 
-    def _count_routing(self, step: Step, flips: int) -> None:
+    def _count_routing(self, step: StepResult, flips: int) -> None:
         self.report.tie_flips += flips if self.report.ok else 0
         for layer, calls in step.routing.items():
             loads = [(routing.tokens_by_expert, routing.drops_by_expert) for routing in calls]

@@ -15,11 +15,11 @@ from simmesh.moe import NaiveGate, topk
 from simmesh.tensor import Tensor
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.nested import dotted
-from simmesh.training.run import Step
+from simmesh.training.run import StepResult
 
 
 class TieReferee:
-    def __init__(self, parallel: Step) -> None:
+    def __init__(self, parallel: StepResult) -> None:
         self.flips = 0
         found: dict[tuple[str, int], list[np.ndarray]] = {}
         for layer, name, scores in parallel.outputs:

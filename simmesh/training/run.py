@@ -43,7 +43,7 @@ class LayerCall:
 
 
 @dataclass
-class Step:
+class StepResult:
     """What one forward and backward pass computed."""
 
     batch: Any
@@ -141,8 +141,8 @@ class Run:
                 return
             yield map_leaves(self._converted, batch) if self._dtype or self._on_gpu else batch
 
-    def forward_backward(self, batch: Any, referee: Referee | None = None) -> Step:
-        step, scenario = Step(batch), self.scenario
+    def forward_backward(self, batch: Any, referee: Referee | None = None) -> StepResult:
+        step, scenario = StepResult(batch), self.scenario
 
         def loss(model: Any, micro_batch: Any) -> Tensor:
             step.tapes.append(scenario.loss(model, micro_batch))
@@ -160,7 +160,7 @@ class Run:
             )
         return step
 
-    def straight_gradients(self, step: Step) -> dict[Tensor, Tensor]:
+    def straight_gradients(self, step: StepResult) -> dict[Tensor, Tensor]:
         """The step's backward pass once more, with ReLUs that cannot switch. `.grad` stays."""
         tapes = iter(step.tapes)
         with kinks.straightened():
@@ -196,7 +196,7 @@ class Run:
             parameter.grad = None
 
     @contextmanager
-    def _watching(self, step: Step, referee: Referee | None) -> Iterator[None]:
+    def _watching(self, step: StepResult, referee: Referee | None) -> Iterator[None]:
         open_calls: list[LayerCall] = []
 
         def enter(name: str, layer: Layer, args: tuple[Any, ...]) -> None:

@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from simmesh.compare.evidence import Mismatch
+from simmesh.compare.evidence import Suspect
 from simmesh.compare.finding import listing
 from simmesh.formats.stored import Array
 from simmesh.layout import ProcessMesh
@@ -43,20 +43,20 @@ def spell_groups(groups: list[tuple[str, ...]]) -> str:
     return " or ".join(" x ".join(names) for names in groups)
 
 
-def spell_rows(mismatch: Mismatch, rows: Array) -> str:
+def spell_rows(suspect: Suspect, rows: Array) -> str:
     """Such as "2 of 300 rows (rows 7, 41)". The rows of a vector are its elements."""
-    noun = "element" if len(mismatch.evidence.reference.shape) <= 1 else "row"
+    noun = "element" if len(suspect.evidence.reference.shape) <= 1 else "row"
     found = np.argwhere(rows)
     first = [index[0] if len(index) == 1 else index for index in found[:6].tolist()]
     shown = listing(noun, first) + (", ..." if len(found) > len(first) else "")
     return f"{len(found)} of {rows.size} {noun}s ({shown})"
 
 
-def declare(mismatch_name: str, placements: object) -> str:
-    return f'If it is meant, declare {mismatch_name} as "{placements}".'
+def declare(name: str, placements: object) -> str:
+    return f'If it is meant, declare {name} as "{placements}".'
 
 
-def spread(size: int, count: int) -> Array:
+def probes(size: int, count: int) -> Array:
     """Flat indices from all over a tensor, in step with none of its axes."""
     if size <= count:
         return np.arange(size)

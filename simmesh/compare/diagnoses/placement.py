@@ -7,13 +7,13 @@ from itertools import islice, permutations, product
 
 import numpy as np
 
-from simmesh.compare.diagnoses.cause import Cause, declare, spread
-from simmesh.compare.evidence import Evidence, Mismatch
+from simmesh.compare.diagnoses.cause import Cause, declare, probes
+from simmesh.compare.evidence import Evidence, Suspect
 from simmesh.compare.finding import listing
-from simmesh.compare.measure import Errors, select
+from simmesh.compare.measure import Errors, as_index
 from simmesh.compare.tiling import (
-    Block,
     Declared,
+    Tile,
     Tiling,
     axes_by_rule,
     lengths_of,
@@ -31,11 +31,11 @@ _MAX_LAYOUTS = 400
 _FINGERPRINT = 64  # values by which a piece is matched to a block
 
 
-def shard_order(mismatch: Mismatch) -> Cause | None:
+def shard_order(suspect: Suspect) -> Cause | None:
     """The pieces are right under another shard order, split factor or order of the ranks."""
-    errors = mismatch.errors.by_rank
+    errors = suspect.errors.by_rank
     worst = max(errors, key=errors.__getitem__)
-    return _rearranged(mismatch.evidence, mismatch.tiling.layout, mismatch.explained_by, worst)
+    return _rearranged(suspect.evidence, suspect.tiling.layout, suspect.explained_by, worst)
 
 
 def misshapen(evidence: Evidence, declared: Declared) -> Cause:
@@ -165,7 +165,7 @@ def _other_rank_order(evidence: Evidence, tiling: Tiling, wrong: int | None) -> 
         evidence.shapes[rank] != evidence.shapes[ranks[0]] for ranks in owners for rank in ranks
     ):
         return None
-    prints = np.array([_fingerprint(evidence.reference[select(block.axes)]) for block in blocks])
+    prints = np.array([_fingerprint(evidence.reference[as_index(block.axes)]) for block in blocks])
     fitting = {shape: np.array([shape == other for other in shapes]) for shape in held}
     room = np.full(len(blocks), len(blocks[0].copies))
     placed: list[list[tuple[int, ...]]] = [[] for _ in blocks]
@@ -178,17 +178,17 @@ def _other_rank_order(evidence: Evidence, tiling: Tiling, wrong: int | None) -> 
             return None
         room[best] -= 1
         placed[best].append(ranks)
-    moved = tuple(Block(b.axes, tuple(copies)) for b, copies in zip(blocks, placed, strict=True))
+    moved = tuple(Tile(b.axes, tuple(copies)) for b, copies in zip(blocks, placed, strict=True))
     changed = any(set(a.copies) != set(b.copies) for a, b in zip(moved, blocks, strict=True))
     return Tiling(tiling.layout, moved, tiling.replica_dims) if changed else None
 
 
 def _fingerprint(values: Array) -> Array:
     """A few values from all over the piece. Of a sparse one, from among those that are set."""
-    marks = values.flat[spread(values.size, _FINGERPRINT)]
+    marks = values.flat[probes(values.size, _FINGERPRINT)]
     if values.size > _FINGERPRINT and not marks.any():
         live = values[values != 0]
-        marks = live[spread(live.size, _FINGERPRINT)]
+        marks = live[probes(live.size, _FINGERPRINT)]
     padded = np.zeros(_FINGERPRINT)
     padded[: marks.size] = np.nan_to_num(marks.real.astype(np.float64)).clip(-1e300, 1e300)
     return padded

@@ -6,10 +6,10 @@ from functools import cache, partial
 
 import numpy as np
 
-from simmesh.compare.diagnoses.cause import Cause, group_sizes, only_dim, spell_groups, spread
-from simmesh.compare.evidence import Mismatch
+from simmesh.compare.diagnoses.cause import Cause, group_sizes, only_dim, probes, spell_groups
+from simmesh.compare.evidence import Suspect
 from simmesh.compare.finding import listing
-from simmesh.compare.measure import select
+from simmesh.compare.measure import as_index
 from simmesh.formats.precision import is_exact
 from simmesh.formats.stored import Array, Shape, headers
 
@@ -18,15 +18,15 @@ _GLIMPSE = 256  # values by which an addend is screened
 _NEIGHBOURS = 64  # of the tensors with the same shape, so many are tried as addends
 
 
-def nonfinite(mismatch: Mismatch) -> Cause | None:
+def nonfinite(suspect: Suspect) -> Cause | None:
     """NaN or infinity where the reference has something else."""
-    if math.isfinite(mismatch.errors.worst) and not mismatch.evidence.stick.exact:
+    if math.isfinite(suspect.errors.worst) and not suspect.evidence.stick.exact:
         return None
-    evidence, counts = mismatch.evidence, {}
-    for block in mismatch.tiling.blocks:
-        expected = evidence.reference[select(block.axes)]
+    evidence, counts = suspect.evidence, {}
+    for block in suspect.tiling.blocks:
+        expected = evidence.reference[as_index(block.axes)]
         for ranks in block.copies:
-            values = evidence.copy(mismatch.tiling.layout, ranks).values
+            values = evidence.copy(suspect.tiling.layout, ranks).values
             alike = (values == expected) | (np.isnan(values) & np.isnan(expected))
             if bad := int((~np.isfinite(values) & ~alike).sum()):
                 sources = [r for r in ranks if not np.isfinite(evidence.piece(r)).all()]
@@ -44,10 +44,10 @@ def nonfinite(mismatch: Mismatch) -> Cause | None:
     )
 
 
-def scaled(mismatch: Mismatch) -> Cause | None:
+def scaled(suspect: Suspect) -> Cause | None:
     """The whole tensor is a factor times the reference."""
-    evidence = mismatch.evidence
-    actual, expected = _samples(mismatch)
+    evidence = suspect.evidence
+    actual, expected = _samples(suspect)
     peak = np.abs(expected).max(initial=0)
     if not peak:
         return None
@@ -55,16 +55,16 @@ def scaled(mismatch: Mismatch) -> Cause | None:
     factor = float((np.vdot(expected, actual) / np.vdot(expected, expected)).real)
     if not factor or not _promising(actual - expected, actual / factor - expected):
         return None
-    near = max(min(mismatch.limits.whole / 2, 0.03), 1e-9)
+    near = max(min(suspect.limits.whole / 2, 0.03), 1e-9)
     for size, groups in group_sizes(evidence.mesh).items():
         for top, bottom in ((size, 1), (1, size)):
             close = abs(factor * bottom / top - 1) <= near
-            if close and mismatch.mended_by(partial(_divide, top, bottom)):
+            if close and suspect.mended_by(partial(_divide, top, bottom)):
                 return _scaled_by_group(top, bottom, groups)
     # A few numbers fit some factor by chance, so for them only a group's size counts.
-    telling = np.unique(expected[np.abs(expected) > mismatch.limits.whole]).size
+    telling = np.unique(expected[np.abs(expected) > suspect.limits.whole]).size
     enough = telling >= (6 if evidence.precision.coarse else 2) and not evidence.stick.exact
-    if enough and mismatch.mended_by(partial(_divide, factor, 1)):
+    if enough and suspect.mended_by(partial(_divide, factor, 1)):
         return Cause(
             "scaled",
             f"It is {factor:.6g} times the reference, which is no group's size.",
@@ -90,17 +90,17 @@ def _scaled_by_group(top: int, bottom: int, groups: list[tuple[str, ...]]) -> Ca
     return Cause("scaled", evidence, fix, only_dim(groups), top / bottom)
 
 
-def addend_repeated(mismatch: Mismatch) -> Cause | None:
+def addend_repeated(suspect: Suspect) -> Cause | None:
     """The error is N-1 times another tensor: each of N ranks added it before their sum."""
-    evidence = mismatch.evidence
+    evidence = suspect.evidence
     sizes = group_sizes(evidence.mesh)
-    if not sizes or mismatch.expected.size < 2 or evidence.stick.exact:
+    if not sizes or suspect.expected.size < 2 or evidence.stick.exact:
         return None
     shape, references = evidence.reference.shape, evidence.context.references
-    at = np.unravel_index(spread(math.prod(shape), _GLIMPSE), shape)
-    excess = _excess(mismatch, at)
+    at = np.unravel_index(probes(math.prod(shape), _GLIMPSE), shape)
+    excess = _excess(suspect, at)
     glimpses = evidence.context.glimpses
-    for name in _addends(mismatch):
+    for name in _addends(suspect):
         if (name, shape) not in glimpses:
             glimpses[name, shape] = np.broadcast_to(references[name], shape)[at]
         for size, groups in sizes.items():
@@ -108,7 +108,7 @@ def addend_repeated(mismatch: Mismatch) -> Cause | None:
                 excess, excess - (size - 1) * glimpses[name, shape].astype(excess.dtype)
             ):
                 continue
-            if mismatch.mended_by(partial(_subtract, size - 1, references[name], shape)):
+            if suspect.mended_by(partial(_subtract, size - 1, references[name], shape)):
                 return Cause(
                     "addend_repeated",
                     f"It exceeds the reference by {size - 1} x {name}: each of the {size} ranks "
@@ -124,13 +124,13 @@ def _subtract(times: int, addend: Array, shape: Shape, values: Array) -> None:
     view -= times * addend.astype(values.dtype, copy=False)
 
 
-def _addends(mismatch: Mismatch) -> Iterator[str]:
+def _addends(suspect: Suspect) -> Iterator[str]:
     """The other reference tensors whose shape could be the error's, nearest in the run first."""
-    evidence = mismatch.evidence
+    evidence = suspect.evidence
     described = headers(evidence.context.references)
     names = list(described)
     here = names.index(evidence.name) if evidence.name in described else len(names)
-    repeats = cache(partial(_error_repeats, mismatch))
+    repeats = cache(partial(_error_repeats, suspect))
     full_sized = 0
     for index in sorted(range(len(names)), key=lambda index: abs(index - here)):
         header = described[names[index]]
@@ -141,22 +141,22 @@ def _addends(mismatch: Mismatch) -> Iterator[str]:
                 yield names[index]
 
 
-def _error_repeats(mismatch: Mismatch, addend: Shape) -> bool:
+def _error_repeats(suspect: Suspect, addend: Shape) -> bool:
     """Whether the error is alike along the axes over which this shape is broadcast."""
-    shape = mismatch.evidence.reference.shape
+    shape = suspect.evidence.reference.shape
     padded = (1,) * (len(shape) - len(addend)) + addend
     if len(padded) > len(shape) or any(a not in (1, n) for a, n in zip(padded, shape, strict=True)):
         return False
-    at = np.unravel_index(spread(math.prod(shape), _GLIMPSE), shape)
+    at = np.unravel_index(probes(math.prod(shape), _GLIMPSE), shape)
     moved = tuple(i if a == n else (i + 1) % n for i, a, n in zip(at, padded, shape, strict=True))
-    here, there = _excess(mismatch, at), _excess(mismatch, moved)
+    here, there = _excess(suspect, at), _excess(suspect, moved)
     return bool(np.linalg.norm(here - there) <= np.linalg.norm(here))
 
 
-def _excess(mismatch: Mismatch, at: tuple[Array, ...]) -> Array:
-    reference = mismatch.evidence.reference
+def _excess(suspect: Suspect, at: tuple[Array, ...]) -> Array:
+    reference = suspect.evidence.reference
     actual, expected = _unmasked(
-        mismatch, mismatch.actual.reshape(reference.shape)[at], reference[at]
+        suspect, suspect.actual.reshape(reference.shape)[at], reference[at]
     )
     excess: Array = actual - expected
     return excess
@@ -167,18 +167,18 @@ def _promising(before: Array, after: Array) -> bool:
     return bool(np.linalg.norm(after) <= np.linalg.norm(before) / 2)
 
 
-def _samples(mismatch: Mismatch) -> tuple[Array, Array]:
+def _samples(suspect: Suspect) -> tuple[Array, Array]:
     """Values of both runs from all over the tensor, and from the row that is most wrong."""
-    actual, expected, errors = mismatch.actual, mismatch.expected, mismatch.errors.rows
-    at = spread(actual.size, _SAMPLE)
+    actual, expected, errors = suspect.actual, suspect.expected, suspect.errors.rows
+    at = probes(actual.size, _SAMPLE)
     if actual.size > _SAMPLE:  # a sparse tensor would give only zeros
         width = actual.shape[-1]
-        at = np.concatenate([at, errors.argmax() * width + spread(width, _SAMPLE)])
-    return _unmasked(mismatch, actual.flat[at], expected.flat[at])
+        at = np.concatenate([at, errors.argmax() * width + probes(width, _SAMPLE)])
+    return _unmasked(suspect, actual.flat[at], expected.flat[at])
 
 
-def _unmasked(mismatch: Mismatch, actual: Array, expected: Array) -> tuple[Array, Array]:
+def _unmasked(suspect: Suspect, actual: Array, expected: Array) -> tuple[Array, Array]:
     """Both in 64 bits, with zeros where the reference is masked."""
-    stick = mismatch.evidence.stick
+    stick = suspect.evidence.stick
     wide, masks = np.promote_types(stick.dtype, np.float64), stick.masks(expected)
     return np.where(masks, 0, actual.astype(wide)), np.where(masks, 0, expected.astype(wide))
