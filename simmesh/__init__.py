@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from simmesh.comm.processes import ProcessError, process_count, process_index
 from simmesh.comm.tracing import trace
 from simmesh.layout import LayoutError, Partial, Placement, ProcessMesh, Replicate, Shard
+from simmesh.layout.drawable import Drawable
 from simmesh.tensor import Tensor
 from simmesh.tensor.autograd import no_grad
 from simmesh.tensor.ops.elementwise import (
@@ -34,6 +35,7 @@ from simmesh.tensor.placing import (
 )
 from simmesh.tensor.random import dropout, seed
 from simmesh.tensor.submesh import moe_global_mesh_tensor, moe_sub_mesh_tensors
+from simmesh.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from simmesh import models, moe, nn, optim
@@ -72,8 +74,6 @@ if TYPE_CHECKING:
     from simmesh.training.scenario import Scenario
     from simmesh.training.verify import verify
 
-__version__ = "0.1.0"
-
 # Paddle's earlier names.
 local_tensor_list_from_dtensor = moe_sub_mesh_tensors
 dtensor_from_local_list = moe_global_mesh_tensor
@@ -109,6 +109,15 @@ def __getattr__(name: str) -> Any:
             found = globals()[name] = getattr(importlib.import_module(f"simmesh.{module}"), name)
             return found
     raise AttributeError(f"module 'simmesh' has no attribute {name!r}")
+
+
+def _draw(thing: object) -> str:
+    from simmesh.show.notebook import to_html
+
+    return to_html(thing)
+
+
+Drawable.draw = _draw
 
 
 def __dir__() -> list[str]:

@@ -11,11 +11,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from simmesh import __version__
 from simmesh.comm.failures import together
 from simmesh.comm.launcher import LauncherError
 from simmesh.comm.processes import ProcessError, alone, world
 from simmesh.show.words import printable
+from simmesh.version import __version__
 
 COMMANDS = {
     "verify": "train a scenario in parallel and on one rank, and compare every step",

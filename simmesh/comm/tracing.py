@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from simmesh.layout.drawable import Drawable
+
 
 @dataclass(frozen=True)
 class Collective:
@@ -23,7 +25,7 @@ class Collective:
 
 
 @dataclass(eq=False)
-class Trace:
+class Trace(Drawable):
     """The collectives of a `with sm.trace()` block, in order. The same on every process."""
 
     collectives: list[Collective] = field(default_factory=list)
@@ -35,11 +37,6 @@ class Trace:
     def counts(self) -> dict[str, int]:
         """How many calls of each kind."""
         return dict(Counter(collective.kind for collective in self.collectives))
-
-    def _repr_html_(self) -> str:
-        from simmesh.show.notebook import trace_html
-
-        return trace_html(self)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.collectives)) or "no communication"

@@ -5,12 +5,13 @@ from typing import Any
 
 from simmesh.compare.finding import Finding, listing
 from simmesh.layout import ProcessMesh
+from simmesh.layout.drawable import Drawable
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
-class CheckReport:
+class CheckReport(Drawable):
     """A finding for each tensor of the reference.
 
     ordered: whether the files keep the execution order. If not, `first` is a guess from the names.
@@ -56,11 +57,6 @@ class CheckReport:
     def __bool__(self) -> bool:
         """So that `assert sm.check(...)` cannot pass by oversight."""
         return self.ok
-
-    def _repr_html_(self) -> str:
-        from simmesh.show.notebook import check_report_html
-
-        return check_report_html(self)
 
     def __str__(self) -> str:
         if self.first:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from simmesh.layout.drawable import Drawable
 from simmesh.layout.errors import LayoutError
 
 MAX_RANKS = 65_536
@@ -20,7 +21,7 @@ MAX_RANKS = 65_536
 _FORMS = "write name=size for each dim, such as 'dp=2,mp=4', or 'ep=4 [3,1,0,2]' to order the ranks"
 
 
-class ProcessMesh:
+class ProcessMesh(Drawable):
     """A grid of distinct ranks. Meshes are equal when shape and ranks are, whatever their names.
 
     A *position* is an index into `ranks`, which lists the grid row by row. Position decides
@@ -148,11 +149,6 @@ class ProcessMesh:
             return dims or "no mesh"
         shown = self.ranks if self.size <= 32 else (*self.ranks[:4], "...", self.ranks[-1])
         return f"{dims} [{','.join(map(str, shown))}]"
-
-    def _repr_html_(self) -> str:
-        from simmesh.show.notebook import mesh_html
-
-        return mesh_html(self)
 
     def __str__(self) -> str:
         return self._text

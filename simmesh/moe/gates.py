@@ -8,7 +8,7 @@ Group `g` stands for the worker that owns experts `g * num_expert` and up.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -18,7 +18,7 @@ from kernels_cupy.checks import DROPPED, valid_scores
 from simmesh.layout import Layout, R, Shape
 from simmesh.moe.balance import balance_loss
 from simmesh.moe.capacity import drop_by_position, drop_by_score
-from simmesh.moe.kernels import RANDOM_ROUTING, SCORES_OF, TOP_EXPERTS
+from simmesh.moe.kernels import BASIS, RANDOM_ROUTING, SCORES_OF, TOP_EXPERTS
 from simmesh.moe.segments import Table, group_sizes
 from simmesh.nn import Layer, Linear
 from simmesh.tensor import random
@@ -33,9 +33,6 @@ class NaiveGate(Layer):
 
     A gate returns (weights, experts), each [..., topk], with -1 for a dropped slot.
     """
-
-    # sm.verify sets this, to have both of its runs decide near-ties from the same numbers.
-    referee: Callable[[Tensor], Tensor] | None = None
 
     def __init__(
         self,
@@ -86,7 +83,7 @@ class NaiveGate(Layer):
         scores = scores.detach()
         if (scores != scores).sum().item():
             valid_scores("the gate's scores", scores.numpy())
-        return self.referee(scores) if self.referee else scores
+        return BASIS(scores)
 
     def choose(self, basis: Tensor) -> Tensor:
         self._last.chosen = TOP_EXPERTS(basis, k=self.top_k)

@@ -35,6 +35,8 @@ def _ids(*_: np.dtype, **__: int) -> np.dtype:
     return np.dtype(np.int64)
 
 
+# The identity. It marks the numbers that a gate chooses by, for whoever intercepts ops.
+BASIS = Op("basis", lambda x: x, (), "...->...", dtype=lambda dtype: dtype)
 TOP_EXPERTS = Op(
     "top_experts", lambda x, k: ops_for(x).topk(x, k)[1], (), _top_experts_signature, dtype=_ids
 )

@@ -88,7 +88,7 @@ class MoELayer(Layer):
         data_dims = [dim for axis in layout.splits[:-1] for dim, _ in axis if dim != expert_dim]
         if data_dims:
             # A tensor-parallel expert needs all of its tokens on each of its ranks.
-            weights = [p.layout_in_use or p.value.layout for p in self.experts.parameters()]
+            weights = [p.layout for p in self.experts.parameters()]
             busy = {dim for w in weights for axis in w.splits for dim, _ in axis}
             data_dims = [dim for dim in data_dims if dim not in busy]
         for dim, placement in enumerate(layout.placements):

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernels_cupy.checks import DROPPED
+from simmesh.layout.drawable import Drawable
 from simmesh.moe.exchange import Exchange
 from simmesh.tensor.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Routing:
+class Routing(Drawable):
     """One call's routing. Tokens are numbered in C order over all axes but the last."""
 
     experts: NDArray[np.int64]  # [token, topk]; -1 where the slot was dropped
@@ -56,11 +57,6 @@ class Routing:
 
     def _histogram(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.bincount(ids[ids != DROPPED], minlength=len(self.expert_ranks))
-
-    def _repr_html_(self) -> str:
-        from simmesh.show.notebook import routing_html
-
-        return routing_html(self)
 
     def __repr__(self) -> str:
         return (

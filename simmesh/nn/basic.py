@@ -12,29 +12,23 @@ from numpy.typing import DTypeLike
 
 from simmesh.layout import Shape
 from simmesh.nn.layer import Layer
-from simmesh.tensor import random
+from simmesh.tensor import context, random
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.ops.elementwise import relu, silu, sqrt, tanh, where
 from simmesh.tensor.ops.indexing import checked_ids, take
 from simmesh.tensor.placing import to_tensor
 from simmesh.tensor.tensor import Tensor, as_dtype, as_tensor
 
-_drawing = True
-
 
 @contextmanager
 def without_first_weights() -> Iterator[None]:
     """Layers made in the block get zeros that take no memory: a checkpoint will replace them."""
-    global _drawing
-    outer, _drawing = _drawing, False
-    try:
+    with context.scope(without_first_weights):
         yield
-    finally:
-        _drawing = outer
 
 
 def _uniform(shape: Shape, bound: float, dtype: DTypeLike) -> Tensor:
-    if _drawing:
+    if not context.is_inside(without_first_weights):
         return to_tensor(
             random.generator().uniform(-bound, bound, shape), dtype, requires_grad=True
         )

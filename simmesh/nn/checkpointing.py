@@ -5,21 +5,21 @@ from __future__ import annotations
 from dataclasses import replace
 
 from simmesh.nn.layer import Layer
-from simmesh.tensor import autograd, random
+from simmesh.tensor import autograd, context, random
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.tensor import Tensor, derive
 
 
 def recompute(layer: Layer, x: Tensor) -> Tensor:
     """`layer(x)`, keeping none of its activations. The second run draws the same random numbers."""
-    stream, parameters = replace(random.stream), layer.parameters()
+    stream, parameters = random.forked(), layer.parameters()
     with autograd.no_grad():
         value = layer(x).value
 
     def backward(grad: DistArray) -> list[DistArray | None]:
         again = Tensor(x.value)
         again.requires_grad = x.requires_grad
-        with autograd.grad_mode(True), random.drawing_from(replace(stream)):
+        with context.using(grad_enabled=True, stream=replace(stream)):
             output = layer(again)
         found = autograd.backpropagate([(output, grad)] if output.requires_grad else [])
         grads = [found.pop(leaf, None) for leaf in (again, *parameters)]

@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 from numpy.typing import DTypeLike
 
 from simmesh.comm.device import require_gpu
+from simmesh.tensor import context
 from simmesh.tensor.nested import dotted, named_leaves
 from simmesh.tensor.tensor import Tensor, as_dtype
 
 Hook = Callable[..., Any]
-
-
-@dataclass
-class Frame:
-    """One call of a layer, while it runs. Hooks leave notes here for the layers inside it."""
-
-    layer: Layer
-    notes: dict[object, Any] = field(default_factory=dict)
-    on_exit: list[Callable[[], object]] = field(default_factory=list)
-
-
-frames: list[Frame] = []
 
 
 class Layer:
@@ -41,8 +29,7 @@ class Layer:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        frames.append(Frame(self))
-        try:
+        with context.scope(self):
             for hook in self._pre_hooks:
                 args, kwargs = hook(self, args, kwargs) or (args, kwargs)
             output = self.forward(*args, **kwargs)
@@ -50,9 +37,6 @@ class Layer:
                 changed = hook(self, args, output)
                 output = output if changed is None else changed
             return output
-        finally:
-            for undo in frames.pop().on_exit:
-                undo()
 
     def register_forward_pre_hook(self, hook: Hook, with_kwargs: bool = False) -> HookHandle:
         """`hook(layer, args)` may return new arguments. With `with_kwargs`, it is

@@ -57,10 +57,10 @@ class Optimizer:
                 pairs = self.grad_clip(pairs)
         for parameter, grad in pairs:
             stored = parameter.value
-            layout = parameter.state_layout or stored.layout.reduced()
             dtype = np.dtype(np.float32) if is_narrow(stored.dtype) else stored.dtype
-            weight = redistribute(stored, layout).astype(dtype)
-            gradient = redistribute(grad.value, layout).astype(dtype).on_device(stored.on_gpu)
+            weight = parameter.to_update().astype(dtype)
+            gradient = redistribute(grad.value, weight.layout)
+            gradient = gradient.astype(dtype).on_device(stored.on_gpu)
             updated = self.update(parameter, weight, gradient).astype(stored.dtype)
             parameter.value = redistribute(updated, stored.layout)
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from simmesh.layout import ProcessMesh
 from simmesh.nn import Layer
-from simmesh.nn.layer import frames
 from simmesh.parallel.plan import layout_on, map_tensors, matching, moved_to, nearest, put
-from simmesh.tensor.dispatch import meeting_rules
+from simmesh.tensor import context
+from simmesh.tensor.dispatch import Op
 from simmesh.tensor.nested import dotted
 from simmesh.tensor.placing import move
 from simmesh.tensor.tensor import Tensor
@@ -117,15 +117,15 @@ class _Pipeline:
     def send(self, stage: ProcessMesh, x: Tensor) -> Tensor:
         if x.process_mesh is None or x.process_mesh == stage:
             return x
-        return move(x, moved_to(x.layout_in_use or x.value.layout, stage, self.dim))
+        return move(x, moved_to(x.layout, stage, self.dim))
 
     def enter(self, layer: Layer, args: tuple[Any, ...]) -> None:
-        meeting_rules.append(self.meet)
-        frames[-1].on_exit.append(meeting_rules.pop)
+        context.intercept(self.meet)
 
-    def meet(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    def meet(self, op: Op, operands: tuple[Tensor, ...], settings: dict[str, Any]) -> Tensor:
         """An op runs on its latest operand's stage: so a residual or a tied weight is sent on."""
         meshes = {x.process_mesh for x in operands if x.process_mesh}
-        if len(meshes) < 2 or not meshes <= self.order.keys():
-            return operands
-        return [self.send(max(meshes, key=self.order.__getitem__), x) for x in operands]
+        if len(meshes) > 1 and meshes <= self.order.keys():
+            stage = max(meshes, key=self.order.__getitem__)
+            operands = tuple(self.send(stage, x) for x in operands)
+        return op(*operands, **settings)

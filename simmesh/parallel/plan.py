@@ -10,6 +10,7 @@ from typing import Any
 
 from simmesh.layout import Layout, LayoutError, Placement, ProcessMesh, R, Shard, as_mesh
 from simmesh.nn import Layer
+from simmesh.parallel.sharding import ShardedParameter
 from simmesh.tensor.nested import map_leaves
 from simmesh.tensor.placing import move, require_same_everywhere
 from simmesh.tensor.redistribute import redistribute
@@ -52,11 +53,12 @@ class Plan:
 def all_or_nothing(model: Layer) -> Iterator[None]:
     """If the block raises, the model's layers and parameters are left as they were."""
     parts = [*model.sublayers(include_self=True), *model.state_dict().values()]
-    before = [dict(vars(part)) for part in parts]
+    before = [(type(part), dict(vars(part))) for part in parts]
     try:
         yield
     except Exception:
-        for part, attributes in zip(parts, before, strict=True):
+        for part, (kind, attributes) in zip(parts, before, strict=True):
+            part.__class__ = kind
             vars(part).clear()
             vars(part).update(attributes)
         raise
@@ -75,7 +77,7 @@ def moved_to(layout: Layout, sub_mesh: ProcessMesh, dim: int) -> Layout:
 
 def put(parameter: Tensor, layout: Layout) -> None:
     """Lay a parameter out anew. It keeps its identity, so an optimizer that has it still does."""
-    if parameter.state_layout is not None and layout != parameter.value.layout:
+    if isinstance(parameter, ShardedParameter) and layout != parameter.value.layout:
         raise LayoutError(f"the optimizer of {parameter} is already sharded: apply plans first")
     require_same_everywhere("a parallel plan", [parameter.value])
     parameter.value = redistribute(parameter.value, layout)

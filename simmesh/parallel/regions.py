@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from simmesh.moe import MoELayer
-from simmesh.nn.layer import frames
+from simmesh.tensor import context
 
 # The axis along which a row-parallel output will be split, so that it can be reduce-scattered.
 SEQUENCE_AXIS = "sequence axis"
@@ -15,19 +15,21 @@ GATHERED = "gathered"
 
 def tell(topic: str, mesh_dim: str, value: Any) -> None:
     """Leave a note for the rest of the current layer's call."""
-    frames[-1].notes[topic, mesh_dim] = value
+    context.current().scopes[-1].notes[topic, mesh_dim] = value
 
 
 def told(topic: str, mesh_dim: str) -> Any:
     """The innermost note on a topic, or None. None reach an expert, whose tokens are its own."""
-    for frame in reversed(frames):
-        if isinstance(frame.layer, MoELayer) and frame is not frames[-1]:
+    scopes = context.current().scopes
+    for scope in reversed(scopes):
+        if isinstance(scope.owner, MoELayer) and scope is not scopes[-1]:
             break
-        if (topic, mesh_dim) in frame.notes:
-            return frame.notes[topic, mesh_dim]
+        if (topic, mesh_dim) in scope.notes:
+            return scope.notes[topic, mesh_dim]
     return None
 
 
 def shared_by_siblings() -> dict[object, Any]:
     """Notes that last as long as the call of the current layer's parent."""
-    return frames[max(len(frames) - 2, 0)].notes
+    scopes = context.current().scopes
+    return scopes[max(len(scopes) - 2, 0)].notes

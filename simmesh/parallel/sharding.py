@@ -7,11 +7,43 @@ from typing import ClassVar, TypeVar
 
 from simmesh.layout import Layout, LayoutError, ProcessMesh, R, Shard, as_mesh
 from simmesh.optim.optimizers import Optimizer
-from simmesh.parallel.plan import layout_on
+from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.redistribute import redistribute
 from simmesh.tensor.tensor import Tensor
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+
+class ShardedParameter(Tensor):
+    """A parameter under ZeRO. Its three methods are the three stages."""
+
+    level: int
+    whole: Layout  # as ops use it
+    share: Layout  # with each rank's part cut out
+
+    @classmethod
+    def convert(cls, parameter: Tensor, level: int, whole: Layout, share: Layout) -> None:
+        """In place, since the model and the optimizer both hold the parameter already."""
+        parameter.__class__ = cls
+        assert isinstance(parameter, ShardedParameter)
+        parameter.level, parameter.whole, parameter.share = level, whole, share
+        parameter.value = redistribute(parameter.value, share if level == 3 else whole)
+
+    def to_update(self) -> DistArray:
+        """From stage 1 on, a rank updates its share alone, and so keeps state for that alone."""
+        return redistribute(self.value, self.share)
+
+    def reduce_grad(self, grad: DistArray) -> DistArray:
+        """From stage 2 on, it is sent only its share of the gradient: a reduce-scatter."""
+        return redistribute(grad, self.share) if self.level >= 2 else super().reduce_grad(grad)
+
+    def in_use(self) -> DistArray:
+        """At stage 3 it stores only its share of the value, so each use is an all-gather."""
+        return redistribute(self.value, self.whole)
+
+    @property
+    def layout(self) -> Layout:
+        return self.whole
 
 
 @dataclass(frozen=True)
@@ -31,7 +63,7 @@ class _ShardingStage:
         mesh = parameter.process_mesh if self.mesh is None else as_mesh(self.mesh)
         if mesh is None:
             raise LayoutError(f"{parameter} is on no mesh: give {type(self).__name__} the mesh")
-        whole = parameter.layout_in_use or layout_on(parameter, mesh)
+        whole = parameter.layout.met_on(mesh)
         dim = whole.mesh.dim(mesh.dim_names[mesh.dim(self.sharding_mesh_dim)])
         if whole.placements[dim] != R or not whole.shape:
             return whole, whole.reduced()
@@ -39,13 +71,9 @@ class _ShardingStage:
         return whole, whole.reduced().placing(dim, Shard(free[0] if free else 0))
 
     def shard(self, parameters: list[Tensor]) -> None:
-        for parameter, (whole, share) in zip(
-            parameters, list(map(self.layouts, parameters)), strict=True
-        ):
-            parameter.state_layout = share
-            parameter.grad_layout = share if self.level >= 2 else None
-            parameter.layout_in_use = whole if self.level == 3 else None
-            parameter.value = redistribute(parameter.value, share if self.level == 3 else whole)
+        layouts = [self.layouts(parameter) for parameter in parameters]  # refuses before any change
+        for parameter, (whole, share) in zip(parameters, layouts, strict=True):
+            ShardedParameter.convert(parameter, self.level, whole, share)
 
 
 class ShardingStage1(_ShardingStage):

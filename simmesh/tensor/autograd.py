@@ -16,6 +16,7 @@ import numpy as np
 
 from simmesh.comm.blocks import map_blocks
 from simmesh.layout import NO_MESH, Layout, P, Partial, R
+from simmesh.tensor import context
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.redistribute import redistribute
 
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 # From each output's gradient (None if it has none) to each parent's.
 Backward = Callable[..., Sequence[DistArray | None]]
 
-recording = True
 clock = count()
 
 
@@ -43,19 +43,9 @@ class Node:
 
 
 @contextmanager
-def grad_mode(enabled: bool) -> Iterator[None]:
-    global recording
-    outer, recording = recording, enabled
-    try:
-        yield
-    finally:
-        recording = outer
-
-
-@contextmanager
 def no_grad() -> Iterator[None]:
     """Ops in the block are not recorded, so their results need no gradient."""
-    with grad_mode(False):
+    with context.using(grad_enabled=False):
         yield
 
 

@@ -13,7 +13,7 @@ from simmesh.comm.blocks import Blocks, Spread, common_spread
 from simmesh.comm.device import Array
 from simmesh.comm.reductions import is_float, is_narrow
 from simmesh.layout import NO_MESH, Layout, LayoutError, ProcessMesh, Shape
-from simmesh.tensor import autograd, rules
+from simmesh.tensor import autograd, context, rules
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.redistribute import redistribute
 from simmesh.tensor.signature import Factors, Signature, resolve
@@ -23,9 +23,6 @@ Kernel = Callable[..., Array]
 Settings = tuple[tuple[str, Any], ...]
 
 OPS: dict[str, Op] = {}
-# Operands on different meshes are an error, unless the last of these brings them to one. A
-# pipeline adds one while it runs.
-meeting_rules: list[Callable[[Sequence[Tensor]], Sequence[Tensor]]] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +47,12 @@ class Op:
         OPS[self.name] = self
 
     def __call__(self, *operands: Tensor, **settings: Any) -> Tensor:
-        if meeting_rules:
-            operands = tuple(meeting_rules[-1](operands))
-        values = [t.value if t.layout_in_use is None else t.in_use() for t in operands]
+        here = context.current()
+        if here.interceptors:
+            with context.using(interceptors=here.interceptors[:-1]):
+                intercepted: Tensor = here.interceptors[-1](self, operands, settings)
+            return intercepted
+        values = [operand.in_use() for operand in operands]
         recipe = _recipe(
             self, tuple([(v.layout, v.dtype) for v in values]), tuple(settings.items())
         )
@@ -67,7 +67,7 @@ class Op:
             columns.append(_block_shapes(recipe.result, common))
         out = Blocks(common, list(map(recipe.kernel, *columns)))
         result = Tensor(DistArray(recipe.result, recipe.dtype, out, on_gpu))
-        if autograd.recording and recipe.differentiable:
+        if here.grad_enabled and recipe.differentiable:
             needed = [n for n in recipe.differentiable if operands[n].requires_grad]
             if needed:
                 if recipe.dtype.kind == "c":

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ from simmesh.layout import (
     Shape,
     as_mesh,
 )
-from simmesh.tensor import autograd, random
+from simmesh.tensor import autograd, context, random
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.redistribute import redistribute
 from simmesh.tensor.rules import dual, share_of_term
@@ -116,7 +115,7 @@ class _RankTapes:
         with validity_check((self.name,)):
             for position in self.ranks.positions:
                 # Every rank starts from the same random state, as ranks with one seed do.
-                with _inside_rank(), random.drawing_from(replace(random.stream)):
+                with _inside_rank(), context.using(stream=random.forked()):
                     reports.append(self._run_rank(position))
         everyone = share((self.name,), self.ranks, reports)
         self.container, kinds = everyone[0].container, everyone[0].kinds
@@ -124,7 +123,7 @@ class _RankTapes:
             raise LayoutError(
                 f"{self.name} must return as many results, of one dtype, on each rank"
             )
-        random.stream.draws = max(report.draws for report in everyone)
+        context.current().stream.draws = max(report.draws for report in everyone)
         claims = self._output_claims(out_placements, len(kinds))
         for n, (dtype, on_gpu) in enumerate(kinds):
             shapes = dict(zip(self.mesh.ranks, (r.shapes[n] for r in everyone), strict=True))
@@ -155,7 +154,7 @@ class _RankTapes:
             [(y.dtype, y.value.on_gpu) for y in results],
             [y.shape for y in results],
             [y.requires_grad for y in results],
-            random.stream.draws,
+            context.current().stream.draws,
         )
 
     def _output_claims(self, claims: Any, n_outputs: int) -> Sequence[PlacementsLike]:

@@ -2,51 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from simmesh.tensor import context
 from simmesh.tensor.ops.elementwise import where
 from simmesh.tensor.tensor import Tensor, as_tensor
-
-
-@dataclass
-class Stream:
-    """A seed, and how many generators have been made from it."""
-
-    seed: int = 0
-    draws: int = 0
-
-
-# It starts seeded, since every process must draw the same weights.
-stream = Stream()
 
 
 def seed(value: int) -> None:
     """Restart the draws of layers' first weights, dropout masks and gates' noise."""
     if not isinstance(value, int | np.integer) or value < 0:
         raise ValueError(f"a seed is an integer of 0 or more, not {value!r}")
-    stream.seed, stream.draws = int(value), 0
+    go_on_from(context.Stream(int(value)))
+
+
+def go_on_from(other: context.Stream) -> None:
+    """Make the stream's next draws those of another."""
+    stream = context.current().stream
+    stream.seed, stream.draws = other.seed, other.draws
+
+
+def forked() -> context.Stream:
+    """A copy of the stream, which will make the same draws."""
+    return replace(context.current().stream)
 
 
 def generator() -> np.random.Generator:
     """The next generator of the stream."""
+    stream = context.current().stream
     stream.draws += 1
     return np.random.default_rng([stream.seed, stream.draws])
-
-
-@contextmanager
-def drawing_from(other: Stream) -> Iterator[None]:
-    """Use another stream for a block, which advances it, and then go on with this one."""
-    global stream
-    outer, stream = stream, other
-    try:
-        yield
-    finally:
-        stream = outer
 
 
 def dropout(x: Any, p: float, seed: int | None = None) -> Tensor:

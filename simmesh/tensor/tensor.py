@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 from simmesh.comm.device import Array, is_on_gpu
 from simmesh.comm.reductions import is_float
 from simmesh.layout import NO_MESH, Layout, Placements, ProcessMesh, Shape
-from simmesh.tensor import autograd
+from simmesh.layout.drawable import Drawable
+from simmesh.tensor import autograd, context
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.redistribute import redistribute
 
@@ -28,7 +29,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Ten
     return method
 
 
-class Tensor:
+class Tensor(Drawable):
     """A global array, spread over a mesh. Make one with `shard_tensor` or `to_tensor`."""
 
     requires_grad = False
@@ -40,11 +41,6 @@ class Tensor:
     retains_grad = False
     # Whether gradient clipping counts and scales this parameter.
     need_clip = True
-    # Set by ShardingStage1, 2 and 3: where a parameter's optimizer state is kept, where its
-    # gradient is, and what ops see of a parameter that is stored in shards.
-    state_layout: Layout | None = None
-    grad_layout: Layout | None = None
-    layout_in_use: Layout | None = None
 
     def __init__(self, value: DistArray) -> None:
         self.value = value
@@ -82,11 +78,6 @@ class Tensor:
         notes = ", cuda" * self.value.on_gpu + ", requires_grad" * self.requires_grad
         return f"Tensor({self.value}{notes})"
 
-    def _repr_html_(self) -> str:
-        from simmesh.show.notebook import tensor_html
-
-        return tensor_html(self)
-
     # Looking at a tensor is collective: every process must do it.
 
     def numpy(self) -> np.ndarray:
@@ -113,7 +104,7 @@ class Tensor:
         return bool(self.numpy())
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        if self.requires_grad and autograd.recording:
+        if self.requires_grad and context.current().grad_enabled:
             raise TypeError(f"NumPy would lose the gradient of {self}: use sm's ops, or .numpy()")
         return np.asarray(self.numpy(), dtype)
 
@@ -122,9 +113,14 @@ class Tensor:
     def come_from(self, node: autograd.Node, output_index: int = 0) -> None:
         self.requires_grad, self.node, self.output_index = True, node, output_index
 
+    @property
+    def layout(self) -> Layout:
+        """The layout of `in_use()`."""
+        return self.value.layout
+
     def in_use(self) -> DistArray:
         """The value as ops see it."""
-        return redistribute(self.value, self.layout_in_use or self.value.layout)
+        return self.value
 
     def detach(self) -> Tensor:
         return Tensor(self.in_use())
@@ -146,12 +142,19 @@ class Tensor:
             raise ValueError(f"the gradient has shape {seed.shape}, but the tensor is {self}")
         if seed.mesh != self.value.mesh:
             seed = redistribute(seed, self.value.layout.reduced())
-        with autograd.grad_mode(False):
+        with autograd.no_grad():
             return autograd.backpropagate([(self, seed)])
 
+    def reduce_grad(self, grad: DistArray) -> DistArray:
+        """A gradient of this tensor, laid out as `.grad` is: with no reduction pending."""
+        return redistribute(grad, self.value.layout.reduced().met_on(grad.mesh))
+
+    def to_update(self) -> DistArray:
+        """The value as an optimizer sees it: each rank updates its own block of this."""
+        return redistribute(self.value, self.value.layout.reduced())
+
     def accumulate_grad(self, grad: DistArray) -> None:
-        layout = self.grad_layout or self.value.layout.reduced()
-        grad = redistribute(grad, layout.met_on(grad.mesh))
+        grad = self.reduce_grad(grad)
         if self.grad is not None:
             grad = autograd.add_gradients(grad, self.grad.value)
         self.grad = Tensor(grad)
@@ -291,7 +294,7 @@ def derive(
 ) -> list[Tensor]:
     """The results of a step that is not an op, recorded with its own `backward`."""
     results = [Tensor(value) for value in values]
-    if autograd.recording and any(parent.requires_grad for parent in parents):
+    if context.current().grad_enabled and any(parent.requires_grad for parent in parents):
         node = autograd.Node(list(parents), backward, len(results))
         for n, result in enumerate(results):
             if is_float(result.dtype):

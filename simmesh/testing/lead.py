@@ -59,7 +59,7 @@ def sharing_examples(handle: Any, fixtures: set[str]) -> Iterator[None]:
 def _lead(fixtures: set[str], test: Callable[..., None], args: Any, kwargs: dict[str, Any]) -> None:
     drawn = {name: value for name, value in kwargs.items() if name not in fixtures}
     data = {name: _SharedData(v) for name, v in drawn.items() if isinstance(v, st.DataObject)}
-    _from_leader((drawn | dict.fromkeys(data, _SharedData(None)), random.stream))
+    _from_leader((drawn | dict.fromkeys(data, _SharedData(None)), random.forked()))
     with together("the example"):
         test(*args, **kwargs | data)
 
@@ -67,7 +67,8 @@ def _lead(fixtures: set[str], test: Callable[..., None], args: Any, kwargs: dict
 def _follow(test: Callable[..., None], args: Any, kwargs: dict[str, Any]) -> None:
     # This runs inside the follower's own first example, where assume() and note() work.
     while (example := _from_leader(None)) is not None:
-        drawn, random.stream = example
+        drawn, stream = example
+        random.go_on_from(stream)
         try:
             with together("the example"):
                 test(*args, **kwargs | drawn)

@@ -70,7 +70,7 @@ class _AcrossProcesses:
             with alone():
                 return (yield)
         # A test that failed on one process, or ran on one, has left the random streams apart.
-        random.stream = _settle(f"is starting {item.nodeid}", random.stream)[0]
+        random.go_on_from(_settle(f"is starting {item.nodeid}", random.forked())[0])
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -13,6 +13,7 @@ from simmesh.comm.blocks import spread
 from simmesh.comm.tracing import Trace
 from simmesh.compare.finding import Finding, listing
 from simmesh.layout import Layout, ProcessMesh
+from simmesh.layout.drawable import Drawable
 from simmesh.tensor import Tensor
 
 
@@ -65,7 +66,7 @@ class ExpertLoad:
 
 
 @dataclass
-class Report:
+class Report(Drawable):
     """The verdict on one scenario. A run stops at the end of the first step with a mismatch."""
 
     name: str
@@ -97,11 +98,6 @@ class Report:
             sizes.setdefault((collective.mesh_dim, collective.kind), []).append(collective.bytes)
         rows = [Traffic(*key, len(sent), sum(sent)) for key, sent in sizes.items()]
         return sorted(rows, key=lambda row: (row.mesh_dim is None, row.mesh_dim, row.kind))
-
-    def _repr_html_(self) -> str:
-        from simmesh.show.notebook import report_html
-
-        return report_html(self)
 
     def __repr__(self) -> str:
         steps = f"{len(self.losses)} step{'s' * (len(self.losses) != 1)}"

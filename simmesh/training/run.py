@@ -18,14 +18,17 @@ from simmesh.comm.reductions import is_float
 from simmesh.formats.precision import precision_of
 from simmesh.layout import ProcessMesh
 from simmesh.moe import MoELayer, NaiveGate, Routing
+from simmesh.moe.kernels import BASIS
 from simmesh.nn import Layer
 from simmesh.optim import LinearWarmup
 from simmesh.optim.optimizers import Optimizer
 from simmesh.parallel.data import Loss, pending_gradients
-from simmesh.tensor import Tensor, kinks, random
+from simmesh.tensor import Tensor, context
+from simmesh.tensor.dispatch import Op
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.nested import dotted, map_leaves, named_leaves
 from simmesh.tensor.tensor import as_dtype
+from simmesh.training.kinks import Kinks
 from simmesh.training.report import bytes_by_rank
 from simmesh.training.scenario import Scenario
 
@@ -52,17 +55,17 @@ class StepResult:
     calls: list[LayerCall] = field(default_factory=list)  # as they were started
     routing: dict[str, list[Routing]] = field(default_factory=dict)
     backward_order: list[Tensor] = field(default_factory=list)
-    relu_inputs: list[DistArray] = field(default_factory=list)
+    kinks: Kinks = field(default_factory=Kinks)
     tapes: list[Tensor] = field(default_factory=list)  # each micro-batch's loss
     loss: Tensor = field(init=False)
 
     def has_relus(self) -> bool:
-        return any(world().allgather(("the count of ReLUs",), bool(self.relu_inputs)))
+        return any(world().allgather(("the count of ReLUs",), bool(self.kinks.inputs)))
 
     def share_of_relus_in_doubt(self) -> float:
         """The largest share, in any one ReLU call, of inputs that are within rounding of zero."""
         shares = [0.0]
-        for value in self.relu_inputs:
+        for value in self.kinks.inputs:
             for block in value.blocks.arrays if is_float(value.dtype) else []:
                 sizes = np.abs(to_host(block), dtype=np.float64)
                 rounding = 8 * precision_of(value.dtype).eps * sizes.sum() / max(sizes.size, 1)
@@ -79,7 +82,7 @@ class Run:
     def __init__(
         self, build: Callable[[], Scenario], seed: int, dtype: str | None, device: str
     ) -> None:
-        self._stream, self._dtype, self._on_gpu = random.Stream(seed), dtype, device == "cuda"
+        self._stream, self._dtype, self._on_gpu = context.Stream(seed), dtype, device == "cuda"
         self._states: Any = (
             np.random.RandomState(seed).get_state(),
             python_random.Random(seed).getstate(),
@@ -113,7 +116,7 @@ class Run:
 
         swap()
         try:
-            with random.drawing_from(self._stream):
+            with context.using(stream=self._stream):
                 yield
         finally:
             swap()
@@ -163,8 +166,8 @@ class Run:
     def straight_gradients(self, step: StepResult) -> dict[Tensor, Tensor]:
         """The step's backward pass once more, with ReLUs that cannot switch. `.grad` stays."""
         tapes = iter(step.tapes)
-        with kinks.straightened():
-            _, gradients = self._gradients(step.batch, lambda *_: next(tapes))
+        step.kinks.straight = True
+        _, gradients = self._gradients(step.batch, lambda *_: next(tapes))
         return {leaf: Tensor(gradient) for leaf, gradient in gradients.items()}
 
     def _gradients(self, batch: Any, loss: Loss) -> tuple[Tensor, dict[Tensor, DistArray]]:
@@ -213,25 +216,29 @@ class Run:
             if isinstance(layer, MoELayer) and layer.routing:
                 step.routing.setdefault(name, []).append(layer.routing)
 
-        def decide(name: str, gate: NaiveGate, scores: Tensor) -> Tensor:
-            if world().inside_rank:
+        def decide(op: Op, operands: tuple[Tensor, ...], settings: dict[str, Any]) -> Tensor:
+            scores = op(*operands, **settings)
+            if op is not BASIS or world().inside_rank:
                 return scores
-            step.outputs.append((name, dotted(name, "scores"), scores))
-            return referee(name, gate, scores) if referee else scores
+            gate = context.current().scopes[-1].owner
+            if not isinstance(gate, NaiveGate) or gate not in gates:
+                return scores
+            step.outputs.append((gates[gate], dotted(gates[gate], "scores"), scores))
+            return referee(gates[gate], gate, scores) if referee else scores
 
+        gates: dict[NaiveGate, str] = {}
         # The order of an expert's rows depends on the mesh, so its outputs are judged combined.
         moes = [layer for _, layer in self.layers if isinstance(layer, MoELayer)]
         in_experts = {id(part) for moe in moes for part in moe.experts.sublayers()}
         with ExitStack() as undo:
-            undo.enter_context(kinks.listening(step.relu_inputs))
+            undo.enter_context(context.using(interceptors=(step.kinks, decide)))
             for name, layer in self.layers:
                 if id(layer) in in_experts:
                     continue
                 undo.callback(layer.register_forward_pre_hook(partial(enter, name)).remove)
                 undo.callback(layer.register_forward_post_hook(partial(leave, name)).remove)
                 if isinstance(layer, NaiveGate):
-                    layer.referee = partial(decide, name, layer)
-                    undo.callback(delattr, layer, "referee")
+                    gates[layer] = name
             yield
 
 

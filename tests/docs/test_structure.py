@@ -11,23 +11,10 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.one_process
 
-LAYERS = [
-    "layout",
-    "comm",
-    "tensor",
-    "nn optim",
-    "moe",
-    "parallel",
-    "formats",
-    "models",
-    "compare",
-    "capture",
-    "dumps",
-    "training",
-    "conformance",
-    "testing",
-    "show cli",
-]
+LAYERS = """
+    version layout comm tensor dist nn optim moe parallel formats models compare capture dumps
+    training conformance testing show cli
+"""
 
 
 @pytest.mark.parametrize(
@@ -39,12 +26,21 @@ def test_the_reference_lists_every_public_name(package):
     assert all(getattr(package, name) for name in package.__all__)
 
 
+def imported_packages(path):
+    """Every part of simmesh that a file names in an import, wherever that stands."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path}: a relative import"
+            source = [node.module] if isinstance(node, ast.ImportFrom) else []
+            for alias in node.names:
+                top, *rest = ".".join([*source, alias.name]).split(".")
+                if top == "simmesh":
+                    yield rest[0] if rest else top
+
+
 def test_a_package_imports_only_from_those_above_it():
-    depth = {name: n for n, names in enumerate(LAYERS) for name in names.split()}
+    order = LAYERS.split()
     for path in ROOT.glob("simmesh/*/**/*.py"):
-        tree, own = ast.parse(path.read_text()), path.relative_to(ROOT).parts[1]
-        reprs = [n for n in ast.walk(tree) if getattr(n, "name", "") == "_repr_html_"]
-        exempt = {inner for node in reprs for inner in ast.walk(node)}
-        for node in set(ast.walk(tree)) - exempt:
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("simmesh."):
-                assert depth[node.module.split(".")[1]] <= depth[own], f"{path}: {node.module}"
+        own = path.relative_to(ROOT).parts[1]
+        allowed = order[: order.index(own) + 1]
+        assert set(imported_packages(path)) <= set(allowed), path

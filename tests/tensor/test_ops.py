@@ -5,6 +5,7 @@ from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 import simmesh as sm
+from simmesh.moe import kernels
 from simmesh.tensor.dispatch import OPS, Op
 from simmesh.testing import cases
 from tests.support import calls, distribute, put_together
@@ -33,7 +34,7 @@ def test_the_cases_reach_every_declared_op(monkeypatch):
             expression(sm, *[sm.shard_tensor(x, mesh, placement)] * len(operands), **own)
     check_op(("matmul", [x[None, None], x[None, :, None]], mesh, [[sm.Shard(0)]] * 3, {}))
     # The routing ops have their own tests, against a loop over tokens.
-    assert set(OPS) - reached <= {"top_experts", "scores_of", "random_routing"}
+    assert set(OPS) - reached <= {op.name for op in vars(kernels).values() if isinstance(op, Op)}
 
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "u1", "i4", "f2", "f4", "c8"])

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from simmesh.comm.device import Array
-from simmesh.tensor import kinks
 from simmesh.tensor.dispatch import Op
 from simmesh.tensor.tensor import Tensor, as_operands, as_tensor
 
@@ -26,10 +25,6 @@ def _sigmoid(x: Array) -> Array:
     x = x if x.dtype.kind in "fc" else x.astype(np.float64)
     with np.errstate(over="ignore"):  # an infinity gives the right 0
         return 1 / (1 + np.exp(-x))
-
-
-def _relu_gradient(g: Array, out: Array, x: Array) -> Array:
-    return g / 2 if kinks.straight else g * (x > 0)
 
 
 def _silu_gradient(g: Array, out: Array, x: Array) -> Array:
@@ -82,7 +77,7 @@ EXP = Op("exp", np.exp, (lambda g, out, x: g * out,), ONE)
 LOG = Op("log", np.log, (lambda g, out, x: g / x,), ONE)
 TANH = Op("tanh", np.tanh, (lambda g, out, x: g * (1 - out * out),), ONE)
 ABS = Op("abs", np.abs, (lambda g, out, x: g * np.sign(x),), ONE)
-RELU = Op("relu", lambda x: np.maximum(x, 0), (_relu_gradient,), ONE)
+RELU = Op("relu", lambda x: np.maximum(x, 0), (lambda g, out, x: g * (x > 0),), ONE)
 SIGMOID = Op("sigmoid", _sigmoid, (lambda g, out, x: g * out * (1 - out),), ONE)
 SILU = Op("silu", lambda x: x * _sigmoid(x), (_silu_gradient,), ONE)
 _EITHER = (_if_chosen, lambda g, out, x, y: _if_chosen(g, out, y, x))
@@ -127,10 +122,7 @@ def tanh(x: Any) -> Tensor:
 
 
 def relu(x: Any) -> Tensor:
-    tensor = as_tensor(x)
-    for inputs in kinks.listeners:
-        inputs.append(tensor.value)
-    return RELU(tensor)
+    return RELU(as_tensor(x))
 
 
 def sigmoid(x: Any) -> Tensor:
