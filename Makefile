@@ -11,9 +11,10 @@ unexport PYTHONDONTWRITEBYTECODE
 verify: .venv/.mpi
 	$(MPIRUN) $(BIN)/simmesh verify
 
+# A test marked one_process would run under mpirun just as it already has.
 test: .venv/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4
-	$(MPIRUN) $(BIN)/pytest -q
+	$(MPIRUN) $(BIN)/pytest -q -m "not one_process"
 
 lint: .venv/.dev
 	$(BIN)/ruff check
