@@ -16,6 +16,7 @@ from simmesh.formats.stored import (
     Array,
     Claim,
     DumpError,
+    Origin,
     Stored,
     TensorFile,
     checked_shape,
@@ -25,7 +26,7 @@ from simmesh.formats.stored import (
     require_bytes,
 )
 
-FORMAT = 1  # of the notes that simmesh keeps in the header's metadata
+FORMAT = 2  # of the notes that simmesh keeps in the header's metadata
 
 _DTYPES = {
     "BOOL": "bool",
@@ -56,6 +57,9 @@ def read_safetensors(path: Path) -> TensorFile:
         if name in tensors:
             fields = {key: value and tuple(value) for key, value in claim.items()}
             tensors[name] = replace(tensors[name], claim=Claim(**fields))
+    for name, origin in notes.get("origins", {}).items():  # format 1 has none
+        if name in tensors:
+            tensors[name] = replace(tensors[name], origin=Origin(**origin))
     # Other writers sort the header, so only our own list gives the execution order.
     in_order = {name: tensors[name] for name in notes.get("order", ()) if name in tensors}
     return TensorFile(path, in_order | tensors, "order" in notes, dict(notes.get("routes", {})))
@@ -88,6 +92,7 @@ def write_safetensors(
     arrays: Mapping[str, Array],
     claims: Mapping[str, Claim] | None = None,
     routes: Mapping[str, str] | None = None,
+    origins: Mapping[str, Origin] | None = None,
 ) -> None:
     """Write the arrays atomically, noting their order in the metadata."""
     notes = {
@@ -95,6 +100,7 @@ def write_safetensors(
         "order": list(arrays),
         "claims": {name: asdict(claim) for name, claim in (claims or {}).items()},
         "routes": dict(routes or {}),
+        "origins": {name: asdict(origin) for name, origin in (origins or {}).items()},
     }
     header: dict[str, Any] = {"__metadata__": {"simmesh": json.dumps(notes)}}
     # Widest items first keeps every tensor aligned, for readers that map the file.

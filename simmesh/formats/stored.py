@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,28 @@ class Claim:
     dim_names: tuple[str, ...] | None = None
 
 
+Role = Literal[
+    "input",
+    "parameter",
+    "buffer",
+    "activation",
+    "loss",
+    "activation_gradient",
+    "gradient",
+    "update",
+]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a tensor was to the run that recorded it."""
+
+    role: Role
+    of: str | None = None  # the name of the tensor whose gradient or update this is
+    step: int = 0
+    source: str | None = None  # the user's `file.py:line`
+
+
 @dataclass(frozen=True)
 class Chunk:
     """The box of a checkpointed tensor that one rank wrote."""
@@ -48,6 +70,7 @@ class Stored:
     load: Callable[[], Array]
     claim: Claim | None = None
     chunks: tuple[Chunk, ...] = ()
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)

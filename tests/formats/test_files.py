@@ -173,7 +173,7 @@ def holding_itself():
             safetensors_with({"w": {"dtype": "F4", "shape": [2], "data_offsets": [0, 1]}}),
             "dtype F4",
         ),
-        (safetensors_with({"__metadata__": {"simmesh": '{"format": 2}'}}), "upgrade simmesh"),
+        (safetensors_with({"__metadata__": {"simmesh": '{"format": 99}'}}), "upgrade simmesh"),
         (npy_claiming((10**12,)), "claims"),
         (holding_itself(), "hold themselves"),
         (pickle.dumps(np.array([{}])), "not a number"),
