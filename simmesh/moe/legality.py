@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from kernels_cupy.checks import DROPPED, first
 from simmesh.moe import routing
-from simmesh.moe.routing import Array
+from simmesh.moe.routing.arrays import Array, ints
 
 __all__ = ["is_legal", "why_illegal"]
 
@@ -39,7 +39,7 @@ def why_illegal(op: str, output: ArrayLike, **args: Any) -> str | None:
         signature.bind(**args)
     except TypeError as error:
         raise ValueError(f"{op} takes {', '.join(signature.parameters)}: {error}") from None
-    ours, theirs = function(**args), routing._ints("output", output)
+    ours, theirs = function(**args), ints("output", output)
     if theirs.shape != ours.shape and (theirs.size or ours.size):
         return f"output has shape {list(theirs.shape)}, but must have {list(ours.shape)}"
     if ours.size == 0:
