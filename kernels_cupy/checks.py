@@ -7,7 +7,9 @@ and device arrays alike. The `valid_*` functions read values, and take NumPy arr
 from __future__ import annotations
 
 import functools
+import math
 import operator
+from numbers import Real
 from typing import Any, Protocol
 
 import numpy as np
@@ -71,13 +73,7 @@ def random_routing(topk_idx: Shaped, topk_value: Shaped, prob: Shaped, topk: int
 
 
 def topk(scores: Shaped, k: int) -> None:
-    _array("scores", scores, "float")
-    _has_axis("scores", scores, "[..., n_expert]")
-    if _at_least("k", k, 1) > scores.shape[-1]:
-        raise ValueError(
-            f"k is {k}, but scores has only {scores.shape[-1]} experts on its last axis; "
-            "lower k or add experts"
-        )
+    _enough_experts("scores", scores, k)
 
 
 def topk_grad(grad: Shaped, indices: Shaped, n_expert: int) -> None:
@@ -85,6 +81,54 @@ def topk_grad(grad: Shaped, indices: Shaped, n_expert: int) -> None:
     _has_axis("indices", indices, "[..., k]")
     _array("grad", grad, "float", indices.shape, "that of indices")
     _at_least("n_expert", n_expert, 1)
+
+
+def topk_gate(
+    logits: Shaped,
+    k: int,
+    score: str,
+    bias: Shaped | None,
+    n_group: int,
+    topk_group: int | None,
+    group_best: int,
+    scale: float,
+) -> int:
+    _enough_experts("logits", logits, k)
+    _weighting(score, scale)
+    if bias is not None:
+        _array("bias", bias, "float", logits.shape[-1:], "one for each expert")
+    return expert_groups(logits.shape[-1], k, n_group, topk_group, group_best)
+
+
+def topk_gate_grad(grad: Shaped, logits: Shaped, ids: Shaped, score: str, scale: float) -> None:
+    _enough_experts("logits", logits, 1)
+    _array("ids", ids, "integer", (*logits.shape[:-1], "k"), "a row for each token of logits")
+    _array("grad", grad, "float", ids.shape, "that of ids")
+    _weighting(score, scale)
+
+
+def expert_groups(
+    n_expert: int, k: int, n_group: int, topk_group: int | None, group_best: int
+) -> int:
+    """Check a group limit, and return how many groups a token keeps."""
+    n_group, group_best = _at_least("n_group", n_group, 1), _at_least("group_best", group_best, 1)
+    kept = n_group if topk_group is None else _at_least("topk_group", topk_group, 1)
+    size, left_over = divmod(n_expert, n_group)
+    if left_over:
+        raise ValueError(f"n_group is {n_group}, which does not divide the {n_expert} experts")
+    if kept > n_group:
+        raise ValueError(f"topk_group is {kept}, but there are only n_group={n_group} groups")
+    if k > kept * size:
+        raise ValueError(
+            f"a token is to choose {k} experts, but topk_group={kept} groups of {size} hold only "
+            f"{kept * size}; choose fewer, or keep more groups"
+        )
+    if kept < n_group and group_best > size:
+        raise ValueError(
+            f"a group scores the sum of its best {group_best} experts (group_best), but "
+            f"{n_expert} experts in n_group={n_group} groups leave only {size} in each"
+        )
+    return kept
 
 
 def permute(x: Shaped, pos: Shaped, topk: int) -> None:
@@ -134,6 +178,23 @@ def valid_scores(name: str, scores: NDArray[Any]) -> None:
             f"{first(name, scores, nan)}: NaN has no order, so it cannot be routed. "
             "Find what produced it; to mask an expert, use -inf"
         )
+
+
+def valid_logits(logits: NDArray[Any], score: str) -> None:
+    valid_scores("logits", logits)
+    if score == "softmax" and (infinite := np.isinf(largest := logits.max(axis=-1))).any():
+        raise ValueError(
+            f"the largest of {first('logits', largest, infinite)}, so that token has no softmax; "
+            "its logits must be below inf, and not all -inf"
+        )
+
+
+def valid_bias(bias: NDArray[Any], dtype: type[np.floating[Any]]) -> None:
+    """Every entry is finite in `dtype`, that of the arithmetic."""
+    with np.errstate(over="ignore"):
+        wrong = ~np.isfinite(bias.astype(dtype))
+    if wrong.any():
+        raise ValueError(f"{first('bias', bias, wrong)}, but must be finite in {dtype.__name__}")
 
 
 def valid_cum_count(cum_count: NDArray[Any], counts: NDArray[Any]) -> None:
@@ -193,6 +254,23 @@ def _array(
 def _has_axis(name: str, array: Shaped, needed: str) -> None:
     if not array.shape:
         raise ValueError(f"{name} is a scalar, but needs shape {needed}")
+
+
+def _enough_experts(name: str, scores: Shaped, k: int) -> None:
+    _array(name, scores, "float")
+    _has_axis(name, scores, "[..., n_expert]")
+    if _at_least("k", k, 1) > scores.shape[-1]:
+        raise ValueError(
+            f"k is {k}, but {name} has only {scores.shape[-1]} experts on its last axis; "
+            "lower k or add experts"
+        )
+
+
+def _weighting(score: str, scale: float) -> None:
+    if score not in ("softmax", "sigmoid"):
+        raise ValueError(f"score is {score!r}, but must be 'softmax' or 'sigmoid'")
+    if not (isinstance(scale, Real) and math.isfinite(scale)):
+        raise ValueError(f"scale is {scale!r}, but must be a finite number")
 
 
 def _rows(name: str, rows: Shaped, pos: Shaped) -> None:

@@ -8,7 +8,6 @@ from kernels_cupy import checks
 from kernels_cupy.launch import (
     FLOATS,
     IDS,
-    WARP,
     DeviceArray,
     Kernels,
     c_type,
@@ -17,10 +16,10 @@ from kernels_cupy.launch import (
     float_format,
     instances,
     status,
+    team_size,
     zeros,
 )
 
-SCORES_PER_LANE = 16
 MAX_EXPERTS = 2**30  # topk numbers them with an int
 
 KERNELS = Kernels(
@@ -42,7 +41,7 @@ def topk(scores: DeviceArray, k: int) -> tuple[DeviceArray, DeviceArray]:
     if n_expert > MAX_EXPERTS:
         raise ValueError(f"scores has {n_expert} experts; split it into at most {MAX_EXPERTS}")
     n_token = scores.size // n_expert
-    team = min(WARP, 1 << ((n_expert - 1) // SCORES_PER_LANE).bit_length())
+    team = team_size(n_expert)
     values, indices = empty(shape, scores.dtype), empty(shape, np.int64)
     args = scores, n_token, np.int32(n_expert), int(k), np.int32(team), values, indices
     KERNELS.launch(f"topk<{c_type(scores.dtype)}>", n_token * team, *args, status.address())

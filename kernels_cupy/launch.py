@@ -80,6 +80,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def team_size(n_expert: int) -> int:
+    """How many lanes share a token: a power of two that leaves each up to 16 scores, or a warp."""
+    return min(WARP, 1 << ((n_expert - 1) // 16).bit_length())
+
+
 def instances(template: str, *arguments: Iterable[str]) -> list[str]:
     """A kernel template's name with every combination of its arguments."""
     return [f"{template}<{', '.join(chosen)}>" for chosen in itertools.product(*arguments)]

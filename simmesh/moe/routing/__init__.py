@@ -6,6 +6,8 @@ input. `kernels_cupy` has the same functions for CuPy arrays.
 """
 
 from simmesh.moe.routing.choosing import random_routing, topk, topk_grad
+from simmesh.moe.routing.gating import topk_gate as topk_gate
+from simmesh.moe.routing.gating import topk_gate_grad as topk_gate_grad
 from simmesh.moe.routing.grouping import (
     assign_pos,
     group_by_expert,

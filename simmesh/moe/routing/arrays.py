@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 
 CHUNK = 1 << 18  # elements that stay in the CPU's cache over several passes
 
 
-def accumulator(array: Array) -> DTypeLike:
+def accumulator(array: Array) -> type[np.floating[Any]]:
     return np.float64 if array.dtype == np.float64 else np.float32
 
 
