@@ -152,6 +152,6 @@ def _print_json(content: dict[str, Any]) -> None:
 
 
 def _save(path: Path, figure: svg.Figure, description: str) -> None:
-    from simmesh.show.page import write_text
+    from simmesh.formats.output import write_output
 
-    write_text(path, svg.document(figure, description))
+    write_output(path, svg.document(figure, description))

@@ -3,7 +3,6 @@
 import json
 import sys
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,10 +25,10 @@ def run(args: Namespace) -> int:
 
 def _export(args: Namespace) -> int:
     from simmesh.conformance import make_vectors
-    from simmesh.formats.safetensors import write_atomically
+    from simmesh.formats.output import write_output
 
     vectors = make_vectors(args.seed, args.only)
-    write_atomically(Path(args.vectors), [json.dumps(vectors).encode(), b"\n"])
+    write_output(args.vectors, json.dumps(vectors) + "\n")
     print(f"wrote {len(vectors['cases'])} cases to {args.vectors}")
     return 0
 

@@ -1,15 +1,19 @@
 """Tensor files of PyTorch, Paddle, JAX and NumPy, read without those frameworks."""
 
-from simmesh.formats.find import find_rank_files, read_tensors
+from simmesh.formats.find import find_rank_files, read_ranks, read_tensors
+from simmesh.formats.output import write_output
 from simmesh.formats.safetensors import write_safetensors
-from simmesh.formats.stored import DumpError, LazyArrays, Stored, TensorFile
+from simmesh.formats.stored import DumpError, LazyArrays, RankFiles, Stored, TensorFile
 
 __all__ = [
     "DumpError",
     "LazyArrays",
+    "RankFiles",
     "Stored",
     "TensorFile",
     "find_rank_files",
+    "read_ranks",
     "read_tensors",
+    "write_output",
     "write_safetensors",
 ]

@@ -5,12 +5,13 @@ import re
 import zipfile
 from pathlib import Path
 
-from simmesh.formats.checkpoint import is_checkpoint, read_checkpoint
+from simmesh.formats.checkpoint import checkpoint_ranks, is_checkpoint, read_checkpoint
 from simmesh.formats.npy import read_npy, read_npz
 from simmesh.formats.pickled import read_pickle
 from simmesh.formats.pytorch import read_torch
 from simmesh.formats.safetensors import read_safetensors
-from simmesh.formats.stored import UNNAMED, DumpError, TensorFile
+from simmesh.formats.stored import UNNAMED, DumpError, RankFiles, TensorFile
+from simmesh.layout import ProcessMesh
 
 _SUFFIXES = re.compile(r"\.(safetensors|np[yz]|pth?|bin|ckpt|pkl|pickle|pd\w+)", re.IGNORECASE)
 _NOTES = re.compile(r"\.(txt|log|out|err|md|jsonl?|toml|ya?ml|csv|html|py|sh|tmp)", re.IGNORECASE)
@@ -81,6 +82,31 @@ def _read_folder(folder: Path) -> TensorFile:
             tensors[full] = tensor
     routes = {ids: scores for file in files for ids, scores in file.routes.items()}
     return TensorFile(folder, tensors, len(files) == 1 and files[0].ordered, routes)
+
+
+def read_ranks(
+    folder: Path, mesh: ProcessMesh | None = None, besides: Path | None = None
+) -> RankFiles:
+    """What each rank of `mesh` saved in `folder`, leaving out the file `besides`."""
+    whole = folder.is_dir() and is_checkpoint(folder)
+    paths = {0: folder} if whole else find_rank_files(folder, besides)
+    found = checkpoint_ranks(folder) if whole else set(paths)
+    if mesh and not whole and (absent := sorted(set(mesh.ranks) - found)):
+        raise DumpError(
+            f"{folder}: the mesh {mesh} has {mesh.size} ranks, but the file of "
+            f"{_ranks(absent)} is missing. Dump every rank, or correct the mesh."
+        )
+    if mesh and (surplus := sorted(found - set(mesh.ranks))):
+        raise DumpError(
+            f"{folder}: there are files for {len(found)} ranks, but the mesh {mesh} has "
+            f"{mesh.size} and lacks {_ranks(surplus)}. Correct the mesh, or remove old files."
+        )
+    return RankFiles({rank: read_tensors(path) for rank, path in paths.items()}, whole)
+
+
+def _ranks(ranks: list[int]) -> str:
+    shown = ", ".join(map(str, ranks[:8])) + ", ..." * (len(ranks) > 8)
+    return f"rank{'s' * (len(ranks) > 1)} {shown}"
 
 
 def find_rank_files(folder: Path, besides: Path | None = None) -> dict[int, Path]:

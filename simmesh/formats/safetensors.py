@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from simmesh.formats.output import write_output
 from simmesh.formats.stored import (
     Array,
     Claim,
@@ -22,6 +22,7 @@ from simmesh.formats.stored import (
     checked_shape,
     dtype_named,
     from_bytes,
+    in_memory,
     read_flat,
     require_bytes,
 )
@@ -89,7 +90,7 @@ def _entry(path: Path, name: str, entry: dict[str, Any], start: int, size: int) 
 
 def write_safetensors(
     path: str | os.PathLike[str],
-    arrays: Mapping[str, Array],
+    arrays: Mapping[str, Array | Stored],
     claims: Mapping[str, Claim] | None = None,
     routes: Mapping[str, str] | None = None,
     origins: Mapping[str, Origin] | None = None,
@@ -104,37 +105,32 @@ def write_safetensors(
     }
     header: dict[str, Any] = {"__metadata__": {"simmesh": json.dumps(notes)}}
     # Widest items first keeps every tensor aligned, for readers that map the file.
-    ordered = sorted(
-        ((name, np.asarray(array)) for name, array in arrays.items()), key=lambda x: -x[1].itemsize
-    )
+    stored = {
+        k: v if isinstance(v, Stored) else in_memory(np.asarray(v)) for k, v in arrays.items()
+    }
+    ordered = sorted(stored.items(), key=lambda x: -x[1].dtype.itemsize)
     offset = 0
     for name, array in ordered:
         if array.dtype.name not in _CODES or name == "__metadata__":
             raise DumpError(f"safetensors cannot store {name!r} ({array.dtype}): cast or rename it")
+        size = math.prod(array.shape) * array.dtype.itemsize
         header[name] = {
             "dtype": _CODES[array.dtype.name],
             "shape": array.shape,
-            "data_offsets": [offset, offset + array.nbytes],
+            "data_offsets": [offset, offset + size],
         }
-        offset += array.nbytes
+        offset += size
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
 
     def parts() -> Iterable[bytes]:
         yield len(text).to_bytes(8, "little") + text
-        for _, array in ordered:
+        for _, tensor in ordered:
+            array = tensor.load()
             yield (array if array.dtype.isnative else array.byteswap()).tobytes()
 
-    write_atomically(Path(path), parts())
+    write_output(path, parts())
 
 
 def write_atomically(path: Path, parts: Iterable[bytes]) -> None:
-    """A reader sees the old file or the whole new one, even if the writer dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("wb") as file:
-            file.writelines(parts)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_output(path, parts)

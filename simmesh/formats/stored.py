@@ -28,6 +28,7 @@ class Claim:
     placements: tuple[str, ...]
     mesh_shape: Shape  # empty where the user gave the placements, for the whole mesh
     dim_names: tuple[str, ...] | None = None
+    ranks: tuple[int, ...] | None = None  # the global ranks of the stack's mesh, row-major
 
 
 Role = Literal[
@@ -81,6 +82,16 @@ class TensorFile:
     tensors: dict[str, Stored]
     ordered: bool = True
     routes: dict[str, str] = field(default_factory=dict)  # expert ids -> their router scores
+    skipped: dict[str, str] = field(default_factory=dict)  # what was not read -> why
+
+
+@dataclass(frozen=True)
+class RankFiles:
+    """What the ranks of a run saved. A checkpoint is `whole`: one file, under rank 0, of whole
+    tensors. Otherwise each rank has its own pieces."""
+
+    files: dict[int, TensorFile]
+    whole: bool = False
 
 
 class LazyArrays(Mapping[Key, Array], Generic[Key]):
