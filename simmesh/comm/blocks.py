@@ -28,10 +28,11 @@ class Spread:
                 ids += along * mesh.strides[dim]
         # A block is known by the first position that holds it.
         self.block_at: list[int] = ids.ravel().tolist()
+        self.process_of = [rank % job.size for rank in mesh.ranks]  # by position
         # For each process, its blocks, each with one position of the process's own that has it.
         self.held_by: list[dict[int, int]] = [{} for _ in range(job.size)]
         for position, block in enumerate(self.block_at):
-            for process in range(job.size) if mesh is NO_MESH else [self.process_at(position)]:
+            for process in range(job.size) if mesh is NO_MESH else [self.process_of[position]]:
                 self.held_by[process].setdefault(block, position)
         self.positions = list(self.held_by[job.index].values())
         self.slots = {block: slot for slot, block in enumerate(self.held_by[job.index])}
@@ -43,9 +44,6 @@ class Spread:
 
     def varies(self, dim: int) -> bool:
         return bool(self.varying >> dim & 1)
-
-    def process_at(self, position: int) -> int:
-        return self.mesh.ranks[position] % self.world.size
 
     def over(self, varying: int) -> Spread:
         """The same mesh, varying along other dims."""

@@ -1,134 +1,72 @@
-"""Collectives along one mesh dim, for all of its groups at once.
+"""The collectives, for one group: each member's block goes in, and each member's result comes out.
 
-Each is a `combine` of a group's blocks (join or reduce them), after which a member keeps all of
-the result or its own piece. A process is sent only the pieces that its members will keep.
+This is all of their arithmetic. `along.py` runs them on every group of a mesh dim.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from itertools import accumulate
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from simmesh.comm.blocks import Blocks, Spread
 from simmesh.comm.device import Array, beside
-from simmesh.comm.processes import Call
 from simmesh.comm.reductions import reduce_terms
-from simmesh.comm.transport import Want, c_order, fetch
 from simmesh.layout import Shard
-from simmesh.layout.runs import Runs, count, merge, piece, to_array
+from simmesh.layout.runs import Runs, pieces, to_array
 
 
-def all_gather(call: Call, blocks: Blocks, dim: int, source: Shard) -> Blocks:
-    return _collective(call, blocks, dim, partial(join, source))
+def all_gather(blocks: Sequence[Array], source: Shard) -> list[Array]:
+    """S to R: every member gets all the pieces, joined."""
+    return [join(blocks, source)] * len(blocks)
 
 
-def all_reduce(call: Call, blocks: Blocks, dim: int, reduce_type: str) -> Blocks:
-    return _collective(call, blocks, dim, partial(reduce_terms, reduce_type=reduce_type))
+def all_reduce(terms: Sequence[Array], reduce_type: str) -> list[Array]:
+    """P to R: every member gets the total."""
+    return [reduce_terms(terms, reduce_type)] * len(terms)
 
 
-def reduce_scatter(call: Call, blocks: Blocks, dim: int, reduce_type: str, target: Shard) -> Blocks:
-    return _collective(call, blocks, dim, partial(reduce_terms, reduce_type=reduce_type), target)
+def reduce_scatter(terms: Sequence[Array], reduce_type: str, target: Shard) -> list[Array]:
+    """P to S: each member gets its piece of the total."""
+    return split(reduce_terms(terms, reduce_type), target, len(terms))
 
 
-def all_to_all(call: Call, blocks: Blocks, dim: int, source: Shard, target: Shard) -> Blocks:
-    # Within one axis, a sender cannot tell from its own block where the new pieces begin.
-    cut_first = source.dim != target.dim
-    return _collective(call, blocks, dim, partial(join, source), target, cut_first)
+def all_to_all(blocks: Sequence[Array], source: Shard, target: Shard) -> list[Array]:
+    """S to another S: each member gets its new piece of the joined ones."""
+    return split(join(blocks, source), target, len(blocks))
 
 
-def take(block: Array, axis: int, runs: Runs) -> Array:
-    if len(runs) > 1:
-        return block.take(beside(block, to_array(runs)), axis)
-    return block[
-        (slice(None),) * axis + (slice(runs[0].start, runs[0].stop) if runs else slice(0),)
-    ]
+def all_to_all_v(blocks: Sequence[Array], counts: NDArray[np.int64]) -> list[Array]:
+    """Member i's next `counts[i, j]` rows go to member j, who gets them in order of sender."""
+    rows = np.concatenate(blocks)
+    by_receiver = np.split(transposed_rows(counts), counts.sum(0).cumsum()[:-1])
+    return [take(rows, 0, own) for own in by_receiver]
 
 
-def join(source: Shard, pieces: Sequence[Array]) -> Array:
-    """Undo a Shard: one array from every position's piece."""
-    whole = np.concatenate(pieces, source.dim)
+def join(blocks: Sequence[Array], source: Shard) -> Array:
+    """Undo a Shard: one array from every member's piece."""
+    joined = np.concatenate(blocks, source.dim)
     if source.split_factor == 1:
-        return whole
-    order = _pieces(whole.shape[source.dim], len(pieces), range(len(pieces)), source)
-    return whole.take(beside(whole, np.argsort(to_array(order))), source.dim)
+        return joined
+    held = pieces(joined.shape[source.dim], len(blocks), source.cut)
+    return take(joined, source.dim, np.argsort(np.concatenate(list(map(to_array, held)))))
 
 
-class Group(NamedTuple):
-    """The positions along a mesh dim, and those of them whose results one process holds."""
-
-    positions: range
-    members: list[int]  # as indices along the dim
-    slots: list[int]  # where each member's result goes in the process's Blocks
+def split(whole: Array, target: Shard, parts: int) -> list[Array]:
+    """Make a Shard: every member's piece of one array."""
+    held = pieces(whole.shape[target.dim], parts, target.cut)
+    return [take(whole, target.dim, runs) for runs in held]
 
 
-@lru_cache(maxsize=4096)
-def groups(result: Spread, dim: int) -> list[list[Group]]:
-    """For each process, the distinct groups along `dim` in which it holds a block of `result`."""
-    size, stride = result.mesh.shape[dim], result.mesh.strides[dim]
-    by_process = []
-    for held in result.held_by:
-        found: dict[int, Group] = {}
-        for slot, position in enumerate(held.values()):
-            member = position // stride % size
-            start = position - member * stride
-            line = range(start, start + size * stride, stride)
-            group = found.setdefault(result.block_at[start], Group(line, [], []))
-            group.members.append(member)
-            group.slots.append(slot)
-        by_process.append(list(found.values()))
-    return by_process
+def take(block: Array, axis: int, indices: Runs | NDArray[np.int64]) -> Array:
+    """These indices along an axis. One run gives a view."""
+    if isinstance(indices, tuple) and len(indices) == 1:
+        return block[(slice(None),) * axis + (slice(indices[0].start, indices[0].stop),)]
+    listed = to_array(indices) if isinstance(indices, tuple) else indices
+    return block.take(beside(block, listed), axis)
 
 
-def _collective(
-    call: Call,
-    blocks: Blocks,
-    dim: int,
-    combine: Callable[[Sequence[Array]], Array],
-    target: Shard | None = None,
-    cut_first: bool = True,
-) -> Blocks:
-    varying, size = blocks.spread.varying, blocks.spread.mesh.shape[dim]
-    result = blocks.spread.over(varying | 1 << dim if target else varying & ~(1 << dim))
-
-    def part(group: Group) -> Callable[[Array], Array] | None:
-        if target is None or not cut_first or len(group.members) == size:
-            return None
-        axis = target.dim
-        return lambda x: take(x, axis, _pieces(x.shape[axis], size, group.members, target))
-
-    everyone = groups(result, dim)
-    wants: list[list[Want]] = [
-        [
-            (position, cut)
-            for group in theirs
-            for cut in [part(group)]
-            for position in group.positions
-        ]
-        for theirs in everyone
-    ]
-    received = fetch(call, blocks, wants)
-    arrays: list[Array] = [None] * len(result.positions)
-    for n, group in enumerate(everyone[result.world.index]):
-        combined = combine(received[n * size : (n + 1) * size])
-        if target is None:
-            arrays[group.slots[0]] = c_order(combined)
-            continue
-        was_cut = part(group) is not None
-        own = blocks.at(group.positions[group.members[0]]) if was_cut else combined
-        kept = [piece(own.shape[target.dim], size, m, target.cut) for m in group.members]
-        if was_cut:
-            ends = list(accumulate(map(count, kept), initial=0))
-            kept = [(range(ends[i], ends[i + 1]),) for i in range(len(kept))]
-        for slot, runs in zip(group.slots, kept, strict=True):
-            mine = take(combined, target.dim, runs)
-            # A view would keep the other members' pieces alive.
-            arrays[slot] = c_order(mine) if mine.size == combined.size else mine.copy()
-    return Blocks(result, arrays)
-
-
-def _pieces(length: int, parts: int, members: Sequence[int], shard: Shard) -> Runs:
-    return merge(run for member in members for run in piece(length, parts, member, shard.cut))
+def transposed_rows(counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The index that reorders segments of `counts[a, b]` rows from (a, b) to (b, a)."""
+    column = np.tile(np.arange(counts.shape[1]), len(counts))
+    return np.argsort(column.repeat(counts.ravel()), kind="stable")

@@ -48,7 +48,14 @@ listening: list[Trace] = []
 
 @contextmanager
 def trace() -> Iterator[Trace]:
-    """Record every collective in the block. Traces nest."""
+    """Record every collective in the block. Traces nest. A look, as by `.numpy()`, is not one.
+
+    >>> x = sm.shard_tensor(np.ones(4), "dp=2", "S0")
+    >>> with sm.trace() as log:
+    ...     whole = sm.reshard(x, "dp=2", "R")
+    >>> print(log)
+    all_gather over dp, 32 bytes: float64 (4,) S0 -> R
+    """
     log = Trace()
     listening.append(log)
     try:

@@ -26,25 +26,22 @@ def c_order(array: Array) -> Array:
 def fetch(call: Call, blocks: Blocks, wants: Sequence[Sequence[Want]]) -> list[Array]:
     """Bring each process `p` the parts `wants[p]`, and return this process's, in that order."""
     spread, here = blocks.spread, blocks.spread.world
-    slots, block_at = spread.slots, spread.block_at
+    arrays, slots, block_at = blocks.arrays, spread.slots, spread.block_at
+    home = spread.process_of
 
     def cut(position: int, part: Callable[[Array], Array] | None) -> Array:
-        block = blocks.arrays[slots[block_at[position]]]
+        block = arrays[slots[block_at[position]]]
         return block if part is None else part(block)
 
     outbox = [
-        [
-            _pack(cut(position, part))
-            for position, part in (wants[process] if process != here.index else ())
-            if block_at[position] not in held and spread.process_at(position) == here.index
-        ]
-        for process, held in enumerate(spread.held_by)
+        [_pack(cut(*want)) for want in theirs if home[want[0]] == here.index]
+        if process != here.index
+        else []
+        for process, theirs in enumerate(wants)
     ]
     inbox = [map(_unpack, parcel) for parcel in here.exchange(call, outbox)]
     return [
-        cut(position, part)
-        if block_at[position] in slots
-        else next(inbox[spread.process_at(position)])
+        cut(position, part) if home[position] == here.index else next(inbox[home[position]])
         for position, part in wants[here.index]
     ]
 
@@ -62,8 +59,11 @@ def look(call: Call, blocks: Blocks, positions: Sequence[int]) -> list[Array]:
     """The blocks at `positions`, on every process. Looking is not part of the simulated job."""
     if not blocks.spread.mesh.ndim:
         return blocks.arrays * len(positions)
-    wants: list[Want] = [(position, None) for position in positions]
-    return fetch(call, blocks, [wants] * blocks.spread.world.size)
+    spread = blocks.spread
+    lacking = [[p for p in positions if spread.block_at[p] not in held] for held in spread.held_by]
+    wants: list[list[Want]] = [[(position, None) for position in theirs] for theirs in lacking]
+    received = dict(zip(lacking[spread.world.index], fetch(call, blocks, wants), strict=True))
+    return [received[p] if p in received else blocks.at(p) for p in positions]
 
 
 def look_at_all(call: Call, many: Sequence[Blocks]) -> list[Blocks]:
@@ -76,7 +76,7 @@ def look_at_all(call: Call, many: Sequence[Blocks]) -> list[Blocks]:
             (n, block): _pack(blocks.at(block))
             for n, blocks in enumerate(many)
             for block in blocks.spread.slots
-            if blocks.spread.world is here and blocks.spread.process_at(block) == here.index
+            if blocks.spread.world is here and blocks.spread.process_of[block] == here.index
             if block not in blocks.spread.held_by[process]
         }
         for process in range(here.size)
@@ -92,7 +92,10 @@ def look_at_all(call: Call, many: Sequence[Blocks]) -> list[Blocks]:
 
 
 def share(call: Call, spread: Spread, values: Sequence[T]) -> list[T]:
-    """Given a small fact about each block held here, the fact at every position of the mesh."""
+    """Given a small fact about each block held here, the fact at every position of the mesh.
+
+    It is for shapes and errors, which every process must know because each runs the whole script.
+    """
     mine = dict(zip(spread.slots, values, strict=True))
     known: dict[int, Any] = {}
     for theirs in spread.world.allgather(call, mine) if spread.mesh.ndim else [mine]:

@@ -31,6 +31,13 @@ def piece(length: int, parts: int, index: int, cut: Cut = 1) -> Runs:
     return merge(chunk(section, parts, index) for section in sections)
 
 
+@lru_cache(maxsize=1024)
+def pieces(length: int, parts: int, cut: Cut = 1) -> tuple[Runs, ...]:
+    """Every position's piece. Given lengths say themselves how many positions there are."""
+    parts = len(cut) if isinstance(cut, tuple) else parts
+    return tuple(piece(length, parts, index, cut) for index in range(parts))
+
+
 def merge(runs: Iterable[range]) -> Runs:
     """Drop empty runs and join neighbours, so that equal indices give equal runs."""
     merged: list[range] = []

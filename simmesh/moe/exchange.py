@@ -14,10 +14,11 @@ import numpy as np
 
 from simmesh.comm.blocks import Blocks, map_blocks, spread
 from simmesh.comm.device import Array, to_host
-from simmesh.comm.ragged import Counts, gather_rows, scatter_rows
-from simmesh.layout import Layout, ProcessMesh, R, Shard
+from simmesh.comm.transport import share
+from simmesh.layout import Layout, LayoutError, ProcessMesh, R, Shard
 from simmesh.layout.placement import Ragged
 from simmesh.moe.kernels import ops_for
+from simmesh.moe.travel import Travel
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.ops.products import as_rows
 from simmesh.tensor.redistribute import redistribute
@@ -40,29 +41,49 @@ class Exchange:
         self.sub_meshes = (mesh,) if expert_dim is None else mesh.sub_meshes(expert_dim)
         self.n_local = n_expert // len(self.sub_meshes)
         grouped = map_blocks(lambda x: ops_for(x).group_by_expert(x, n_expert), ids.blocks)
-        local_counts, self.pos = _unzip(grouped)
-        # counts[d, i, j, e]: rows from position i to local expert e of position j, in data group d
-        self.counts = self._exchange_counts(local_counts, n_expert)
-        self._received = self.counts.sum(1).tolist()
+        self.counts, self.pos = _unzip(grouped)
+        sent = map_blocks(lambda n: to_host(n).reshape(-1, self.n_local), self.counts)
+        received = sent if expert_dim is None else self._exchange_counts(sent)
+        self._lengths, n_moved = self._share_shapes(received)
+        self.travel = None if expert_dim is None else Travel(expert_dim, sent, received, n_moved)
 
-    def _exchange_counts(self, local: Blocks, n_expert: int) -> Counts:
-        """Each owner learns how many rows to expect from whom."""
+    def _exchange_counts(self, sent: Blocks) -> Blocks:
+        """Each owner learns how many rows to expect from whom: an all-to-all of the counts."""
         n_data = 1 if self.data_dim is None else self.mesh.shape[self.data_dim]
-        shape = (n_data, len(self.sub_meshes), n_expert)
+        shape = (n_data, len(self.sub_meshes), len(self.sub_meshes) * self.n_local)
 
         def layout(expert_axis: int) -> Layout:
             axes = {self.data_dim: Shard(0), self.expert_dim: Shard(expert_axis)}
             return Layout(self.mesh, [axes.get(dim, R) for dim in range(self.mesh.ndim)], shape)
 
-        rows = map_blocks(lambda n: to_host(n)[None, None], local)
+        rows = map_blocks(lambda n: n.reshape(1, 1, -1), sent)
         table = redistribute(DistArray(layout(1), np.dtype(np.int64), rows, False), layout(2))
-        return table.numpy("the count exchange").reshape(*shape[:2], shape[1], self.n_local)
+        return map_blocks(itemgetter(0), table.blocks)
+
+    def _share_shapes(self, received: Blocks) -> tuple[dict[tuple[int, int], list[int]], int]:
+        """Every process knows every tensor's shape, and an expert's depends on the routes.
+
+        Returns the experts' row counts for each (data group, owner), and how many rows change rank.
+        """
+        mesh, facts = self.mesh, []
+        for position, counts in zip(received.spread.positions, received.arrays, strict=True):
+            kept = counts[self.along(self.expert_dim, mesh, position)].sum()
+            facts.append((counts.sum(0).tolist(), int(counts.sum() - kept)))
+        everyone = share(("the shapes of the experts' rows on", mesh), received.spread, facts)
+        first: dict[tuple[int, int], int] = {}
+        for at, (lengths, _) in enumerate(everyone):
+            key = self.along(self.data_dim, mesh, at), self.along(self.expert_dim, mesh, at)
+            model = first.setdefault(key, at)
+            if lengths != everyone[model][0]:
+                raise LayoutError(
+                    f"ranks {mesh.ranks[model]} and {mesh.ranks[at]} are replicas in "
+                    f"{self.tokens}, but route differently: their experts get {everyone[model][0]} "
+                    f"and {lengths} rows. Look for a missing all-reduce ahead of the gate"
+                )
+        return {key: everyone[at][0] for key, at in first.items()}, sum(n for _, n in everyone)
 
     def along(self, dim: int | None, mesh: ProcessMesh, position: int) -> int:
         return 0 if dim is None else mesh.coordinates[position][dim]
-
-    def counts_at(self, position: int) -> Counts:
-        return np.asarray(self.counts[self.along(self.data_dim, self.mesh, position)])
 
     def dispatch(self, x: Tensor) -> list[Tensor]:
         """Each expert's tokens, on its sub-mesh."""
@@ -116,22 +137,23 @@ class Exchange:
     def _expert_layout(self, expert: int, width: int) -> Layout:
         """An expert's rows are split over the data dim however the tokens happened to fall."""
         owner, local = divmod(expert, self.n_local)
-        lengths = tuple(group[owner][local] for group in self._received)
+        n_data = len(self._lengths) // len(self.sub_meshes)
+        lengths = tuple(self._lengths[group, owner][local] for group in range(n_data))
         rows = Ragged(0, lengths=lengths)
         placements = [rows if dim == self.data_dim else R for dim in range(self.mesh.ndim)]
         return Layout(self.sub_meshes[owner], placements, (sum(lengths), width))
 
     def _to_experts(self, rows: Blocks, like: DistArray) -> list[DistArray]:
         width, varying = like.shape[-1], rows.spread.varying
-        if self.expert_dim is not None:
-            rows = scatter_rows(rows, self.expert_dim, self.counts_at, width * like.dtype.itemsize)
-            varying &= ~(1 << self.expert_dim)
+        if self.travel:
+            rows = self.travel.scatter(rows, width * like.dtype.itemsize)
+            varying &= ~(1 << self.travel.dim)
         values = []
         for owner, sub_mesh in enumerate(self.sub_meshes):
             held, pieces = spread(sub_mesh, varying), []
             for position in held.positions:
                 block = rows.at(self.mesh.positions[sub_mesh.ranks[position]])
-                lengths = self._received[self.along(self.data_dim, sub_mesh, position)][owner]
+                lengths = self._lengths[self.along(self.data_dim, sub_mesh, position), owner]
                 ends = np.cumsum(lengths).tolist()
                 pieces.append([block[end - n : end] for end, n in zip(ends, lengths, strict=True)])
             for local in range(self.n_local):
@@ -147,7 +169,7 @@ class Exchange:
             redistribute(v, self._expert_layout(e, width)).blocks for e, v in enumerate(values)
         ]
         varying = reduce(
-            int.__or__, (blocks.spread.varying for blocks in placed), self.tokens.varying
+            int.__or__, (blocks.spread.varying for blocks in placed), self.pos.spread.varying
         )
 
         def join(position: int) -> Array:
@@ -157,9 +179,7 @@ class Exchange:
             return np.concatenate([blocks.at(inner) for blocks in own])
 
         rows = Blocks.build(spread(self.mesh, varying), join)
-        if self.expert_dim is None:
-            return rows
-        return gather_rows(rows, self.expert_dim, self.counts_at, width * values[0].dtype.itemsize)
+        return self.travel.gather(rows, width * values[0].dtype.itemsize) if self.travel else rows
 
 
 def _unzip(pairs: Blocks) -> tuple[Blocks, Blocks]:

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from kernels_cupy.checks import valid_ids
+from kernels_cupy.checks import DROPPED, valid_ids
 from simmesh.comm.reductions import is_float
+from simmesh.comm.transport import share
 from simmesh.layout import NO_MESH, Layout, LayoutError, ProcessMesh, R, Shard
 from simmesh.moe.exchange import Exchange
 from simmesh.moe.gates import GShardGate, NaiveGate, SwitchGate
 from simmesh.moe.record import Routing
 from simmesh.nn import Layer, LayerList
 from simmesh.nn.checkpointing import recompute
-from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.placing import move
 from simmesh.tensor.redistribute import redistribute
 from simmesh.tensor.tensor import Tensor, as_tensor
@@ -24,10 +24,22 @@ from simmesh.tensor.tensor import Tensor, as_tensor
 class MoELayer(Layer):
     """Sends each token to the experts that the gate picks, and sums their weighted results.
 
-    `experts` are all the experts, in global order; each maps [tokens, d_model] to [tokens, any].
-    A dropped slot adds nothing. `sm.ExpertParallel` spreads the experts over a mesh dim. With
-    `recompute_interval` above 0 they run again in the backward pass, on the same tokens.
-    `routing` describes the last call.
+    d_model: the width of a token.
+    experts: all the experts, in global order; each maps [tokens, d_model] to [tokens, any].
+    gate: a layer that returns (weights, experts), or Paddle's {"type": "gshard", "top_k": 2}.
+    shared_expert: a layer that sees every token, and whose result is added.
+    recompute_interval: above 0, the experts run again in the backward pass, on the same tokens.
+
+    A dropped slot adds nothing. `sm.ExpertParallel` spreads the experts over a mesh dim. `routing`
+    describes the last call.
+
+    >>> experts = [sm.nn.Linear(8, 8) for _ in range(4)]
+    >>> layer = sm.moe.MoELayer(8, experts, sm.moe.TopKGate(8, 4))
+    >>> sm.ExpertParallel().apply(layer, "ep=2")
+    >>> layer(np.ones((6, 8), "float32"))
+    Tensor(float32 (6, 8) S0 on ep=2, requires_grad)
+    >>> layer.routing.expert_ranks
+    ((0,), (0,), (1,), (1,))
     """
 
     def __init__(
@@ -61,19 +73,17 @@ class MoELayer(Layer):
         given, layout = x.value.layout, self._token_layout(x.value.layout)
         tokens = x if layout == given else move(x, layout)
         weights, ids = (as_tensor(part) for part in self.gate(tokens))
-        experts = self._checked(weights, ids, x)
+        self._check(weights, ids, x)
         placed = redistribute(ids.value, Layout(layout.mesh, layout.placements, ids.shape))
-        if placed.blocks.spread.varying != layout.varying:
-            # After a local_map, supposed replicas may route differently. An expert's rows need
-            # one shape, so all follow the first.
-            placed = DistArray.distribute(experts, placed.layout)
         dim = self.expert_mesh[1] if self.expert_mesh else None
         exchange = Exchange(
-            placed.astype(experts.dtype).on_device(weights.value.on_gpu), len(self.experts), dim
+            placed.astype(np.dtype(np.int64)).on_device(weights.value.on_gpu),
+            len(self.experts),
+            dim,
         )
         inputs = exchange.dispatch(tokens)
         y = exchange.combine([self._run_expert(n, rows) for n, rows in enumerate(inputs)], weights)
-        self.routing = Routing.of(exchange, experts, weights, getattr(self.gate, "chosen", None))
+        self.routing = Routing.of(exchange, ids, weights, getattr(self.gate, "chosen", None))
         return y if self.shared_expert is None else y + self.shared_expert(tokens)
 
     def _token_layout(self, given: Layout) -> Layout:
@@ -99,7 +109,7 @@ class MoELayer(Layer):
             layout = layout.placing(expert_dim, Shard(0))
         return layout
 
-    def _checked(self, weights: Tensor, ids: Tensor, x: Tensor) -> np.ndarray:
+    def _check(self, weights: Tensor, ids: Tensor, x: Tensor) -> None:
         if not (
             weights.shape == ids.shape and ids.shape[:-1] == x.shape[:-1] and ids.dtype.kind == "i"
         ):
@@ -107,9 +117,10 @@ class MoELayer(Layer):
                 f"for x of shape {x.shape}, the gate must return weights and integer experts of "
                 f"shape [..., topk], not {weights} and {ids}"
             )
-        experts = ids.numpy().astype(np.int64)
-        valid_ids("the gate's experts", experts, len(self.experts))
-        return experts
+        blocks, n_expert = ids.value.blocks, len(self.experts)
+        wrong = [bool(((own < DROPPED) | (own >= n_expert)).any()) for own in blocks.arrays]
+        if any(share(("the check of the gate's experts",), blocks.spread, wrong)):
+            valid_ids("the gate's experts", ids.numpy(), n_expert)
 
     def _run_expert(self, index: int, rows: Tensor) -> Tensor:
         # An idle expert runs too, on no rows: its gradient is then zero, not absent.

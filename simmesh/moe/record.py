@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernels_cupy.checks import DROPPED
+from simmesh.comm.device import to_host
+from simmesh.comm.transport import look
 from simmesh.layout.drawable import Drawable
 from simmesh.moe.exchange import Exchange
 from simmesh.tensor.tensor import Tensor
@@ -15,23 +17,28 @@ from simmesh.tensor.tensor import Tensor
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Routing(Drawable):
-    """One call's routing. Tokens are numbered in C order over all axes but the last."""
+    """What one call of an MoELayer did. Tokens are numbered in C order over all axes but the last.
 
-    experts: NDArray[np.int64]  # [token, topk]; -1 where the slot was dropped
-    chosen: NDArray[np.int64]  # the same before dropping, where the gate tells
-    weights: np.ndarray  # [token, topk]
-    counts: dict[int, NDArray[np.int64]]  # for each rank, the slots that it sent to each expert
-    expert_ranks: tuple[tuple[int, ...], ...]  # for each expert, the ranks that hold it
+    experts: [token, topk], with -1 where the slot was dropped.
+    chosen: the same before dropping, where the gate tells.
+    weights: [token, topk].
+    counts: for each rank, how many slots it sent to each expert.
+    expert_ranks: for each expert, the ranks that hold it.
+    """
+
+    experts: NDArray[np.int64]
+    chosen: NDArray[np.int64]
+    weights: np.ndarray
+    counts: dict[int, NDArray[np.int64]]
+    expert_ranks: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(
-        cls, exchange: Exchange, experts: NDArray[np.int64], weights: Tensor, chosen: Tensor | None
-    ) -> Routing:
+    def of(cls, exchange: Exchange, ids: Tensor, weights: Tensor, chosen: Tensor | None) -> Routing:
+        """This is a look, for people: nothing that the job computes depends on it."""
         mesh, shape = exchange.mesh, (-1, exchange.topk)
-        counts = {
-            rank: exchange.counts_at(at)[exchange.along(exchange.expert_dim, mesh, at)].ravel()
-            for at, rank in enumerate(mesh.ranks)
-        }
+        experts = ids.numpy().astype(np.int64)
+        by_position = look(("a look at the routing",), exchange.counts, range(mesh.size))
+        counts = dict(zip(mesh.ranks, map(to_host, by_position), strict=True))
         owners = tuple(sub.ranks for sub in exchange.sub_meshes for _ in range(exchange.n_local))
         before = chosen.numpy() if chosen is not None and (experts == DROPPED).any() else experts
         return cls(

@@ -6,18 +6,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kernels_cupy.checks import valid_counts
 from simmesh.comm.blocks import Blocks, every_rank
 from simmesh.comm.device import to_host
-from simmesh.comm.ragged import Counts, CountsAt, gather_rows, scatter_rows
 from simmesh.comm.transport import look
 from simmesh.layout import ProcessMesh, as_mesh
+from simmesh.moe.travel import Travel
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.tensor import Tensor, as_tensor, derive
 
 ByRank = Mapping[int, Any]
-Direction = Callable[[Blocks, int, CountsAt, int], Blocks]
+Counts = NDArray[np.int64]  # [sender, owner, local expert]
+Direction = Callable[[Travel, Blocks, int], Blocks]
 
 
 def global_scatter(
@@ -31,15 +33,18 @@ def global_scatter(
     expert, then by sender. Arrays give arrays; tensors with no mesh give tensors, with gradients.
     """
     mesh, counts = _checked_counts(x, local_count, global_count, group)
-    return _move(x, mesh, counts, counts.sum((1, 2)), "local_count", scatter_rows, gather_rows)
+    return _move(x, mesh, counts, counts.sum((1, 2)), "local_count", Travel.scatter, Travel.gather)
 
 
 def global_gather(
     x: ByRank, local_count: ByRank, global_count: ByRank, group: ProcessMesh | str | None = None
 ) -> dict[int, Any]:
-    """The inverse of `global_scatter` with the same counts, and its gradient."""
+    """Send the experts' rows `x` back: the inverse of `global_scatter`, and its gradient.
+
+    `local_count`, `global_count` and `group` are the same as were given to that.
+    """
     mesh, counts = _checked_counts(x, local_count, global_count, group)
-    return _move(x, mesh, counts, counts.sum((0, 2)), "global_count", gather_rows, scatter_rows)
+    return _move(x, mesh, counts, counts.sum((0, 2)), "global_count", Travel.gather, Travel.scatter)
 
 
 def _checked_counts(
@@ -98,9 +103,13 @@ def _move(
         if len(t) != length:
             raise ValueError(f"x of rank {rank} has {len(t)} rows, but its {name} sums to {length}")
 
+    sent = Blocks.build(every_rank(mesh), lambda at: counts[at])
+    received = Blocks.build(every_rank(mesh), lambda at: counts[:, at])
+    travel = Travel(0, sent, received, int(counts.sum() - counts.trace().sum()))
+
     def run(move: Direction, values: list[DistArray]) -> list[DistArray]:
         blocks = Blocks.build(every_rank(mesh), lambda at: values[at].blocks.arrays[0])
-        moved = move(blocks, 0, lambda _: counts, first.shape[1] * first.dtype.itemsize)
+        moved = move(travel, blocks, first.shape[1] * first.dtype.itemsize)
         return list(map(DistArray.without_mesh, look((move.__name__,), moved, range(mesh.size))))
 
     def backward(*grads: DistArray | None) -> list[DistArray]:

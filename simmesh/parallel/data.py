@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from simmesh.comm.device import to_gpu
 from simmesh.layout import Layout, ProcessMesh, Shard, as_mesh
 from simmesh.layout.runs import chunk
 from simmesh.tensor.autograd import add_gradients
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.nested import map_leaves, named_leaves
 from simmesh.tensor.placing import shard_tensor
+from simmesh.tensor.redistribute import gathered, redistribute
 from simmesh.tensor.tensor import Tensor
+from simmesh.tensor.transfer import rows_of
 
 Dims = str | int | Sequence[str | int] | None
 Loss = Callable[[Any, Any], Tensor]
@@ -44,11 +45,17 @@ def shard_dataloader(
     input_keys: Sequence[str] | None = None,
     shard_dims: Dims | Sequence[Dims] = None,
 ) -> Iterable[Any]:
-    """The same batches, with axis 0 split over `shard_dims`. Every process reads all of them.
+    """The same batches, with axis 0 of every array split over a mesh. Every process reads them all.
 
-    With one mesh, `shard_dims` is a dim or several. With a list, each field of a batch (in the
-    order of `input_keys`, for a dict) has its own mesh and dims; of just two, the last field
-    takes the second, as labels do in a pipeline.
+    dataloader: the global batches, as arrays in tuples, lists or dicts.
+    meshes: one mesh, or a list with one for each field of a batch. Of just two, the last field
+        takes the second, as labels do in a pipeline.
+    input_keys: the order of the fields, where a batch is a dict.
+    shard_dims: the mesh dim that splits the rows, or several, or None. With a list of meshes, it
+        may have an entry for each.
+
+    >>> list(sm.shard_dataloader([np.ones((5, 3))], "dp=2,mp=2", shard_dims="dp"))
+    [Tensor(float64 (5, 3) S0,R on dp=2,mp=2)]
     """
     listed = list(map(as_mesh, [meshes] if isinstance(meshes, ProcessMesh | str) else meshes))
     one_each = len(listed) > 1 and isinstance(shard_dims, list | tuple)
@@ -102,8 +109,16 @@ def accumulate_gradients(
 ) -> float:
     """Run forward and backward on each micro-batch, and return the loss of the whole batch.
 
-    `loss(model, micro_batch)` is a mean, and `weight(micro_batch)` is how many terms it averages:
-    its rows by default, or its valid tokens. Gradients are reduced once, after the last one.
+    model, batch: what `loss` is given, the batch in pieces along axis 0.
+    loss: `loss(model, micro_batch)` is a mean.
+    micro_batches: how many pieces. Gradients are reduced once, after the last.
+    weight: `weight(micro_batch)` is how many terms its loss averages; by default its rows.
+
+    >>> w = sm.to_tensor(2.0, requires_grad=True)
+    >>> sm.accumulate_gradients(w, np.arange(4.0), lambda w, x: (w * x).mean(), 2)
+    3.0
+    >>> w.grad.item()
+    1.5
     """
     total, gradients = pending_gradients(model, batch, loss, micro_batches, weight)
     for leaf, grad in gradients.items():
@@ -121,7 +136,7 @@ def pending_gradients(
         whole = _scalar(loss(model, batch))
         return whole.detach(), whole.leaf_gradients()
     parts = _cut(batch, micro_batches)
-    weights = [float((weight or _rows)(part)) for part in parts]
+    weights = [float(_known_to_all((weight or _rows)(part))) for part in parts]
     if min(weights) < 0 or not 0 < sum(weights) < np.inf:
         raise ValueError(f"the micro-batches weigh {weights}: none may be negative, nor all 0")
     terms: list[Tensor] = []
@@ -143,6 +158,10 @@ def _scalar(loss: object) -> Tensor:
     return loss.reshape(()) if loss.ndim else loss
 
 
+def _known_to_all(number: Any) -> Any:
+    return gathered(number.value).item() if isinstance(number, Tensor) else number
+
+
 def _has_rows(leaf: Any) -> bool:
     return bool(getattr(leaf, "ndim", 0))
 
@@ -155,17 +174,17 @@ def _rows(batch: Any) -> int:
 
 
 def _cut(batch: Any, parts: int) -> list[Any]:
-    """Micro-batches by the split rule, each laid out as the batch is, as a loader would give."""
+    """Micro-batches by the split rule, each laid out as the batch is, as a loader would give.
+
+    They are cut from the global batch, so that the maths does not depend on the mesh.
+    """
     rows = [chunk(range(_rows(batch)), parts, index) for index in range(parts)]
-    wholes = {id(t): t.numpy() for _, t in named_leaves(batch) if isinstance(t, Tensor)}
 
     def piece(picked: range, leaf: Any) -> Any:
         if not _has_rows(leaf):
             return leaf
-        if not isinstance(leaf, Tensor) or leaf.requires_grad:
+        if not isinstance(leaf, Tensor) or leaf.requires_grad or leaf.process_mesh is None:
             return leaf[picked.start : picked.stop]
-        array = wholes[id(leaf)][picked.start : picked.stop]
-        layout = Layout(leaf.value.mesh, leaf.placements, array.shape)
-        return Tensor(DistArray.distribute(to_gpu(array) if leaf.value.on_gpu else array, layout))
+        return Tensor(rows_of(redistribute(leaf.value, leaf.value.layout.reduced()), picked))
 
     return [map_leaves(partial(piece, picked), batch) for picked in rows if picked]

@@ -15,23 +15,35 @@ from simmesh.comm.processes import world
 from simmesh.comm.reductions import is_float
 from simmesh.layout import NO_MESH, Layout, LayoutError, PlacementsLike, ProcessMesh, as_mesh
 from simmesh.tensor.distarray import DistArray
-from simmesh.tensor.redistribute import redistribute
+from simmesh.tensor.redistribute import gathered, redistribute
 from simmesh.tensor.tensor import Tensor, as_array, as_dtype, as_tensor, derive
 
 
 def to_tensor(data: Any, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
-    """A copy of `data` with no mesh: it counts as Replicate on whichever mesh it meets."""
-    value = as_tensor(data.numpy() if isinstance(data, Tensor) else data).value
+    """A copy of `data` with no mesh: it counts as Replicate on whichever mesh it meets.
+
+    It is cast to `dtype`, if that is given. With `requires_grad` it is a parameter.
+    """
+    value = as_tensor(gathered(data.value) if isinstance(data, Tensor) else data).value
     return _leaf(value if dtype is None else value.astype(as_dtype(dtype)), requires_grad)
 
 
 def shard_tensor(
     data: Any, mesh: ProcessMesh | str, placements: PlacementsLike, requires_grad: bool = False
 ) -> Tensor:
-    """Spread a global array over a mesh. Every process must pass the same array.
+    """Spread a global array over a mesh.
 
-    A Tensor keeps its `requires_grad`. A parameter gives a new parameter, to use in its place;
-    the result of an op is resharded, so that its gradient still flows back.
+    data: an array, the same on every process, or a Tensor. A parameter gives a new parameter, to
+        use in its place; the result of an op is resharded, so that its gradient still flows back.
+    mesh: a ProcessMesh, or text such as "dp=2,mp=2".
+    placements: one for each mesh dim, as a list or as text such as "S0,R".
+    requires_grad: make it a parameter. A Tensor that is one stays one.
+
+    >>> x = sm.shard_tensor(np.arange(6).reshape(3, 2), "dp=2,mp=2", "S0,S1")
+    >>> x
+    Tensor(int64 (3, 2) S0,S1 on dp=2,mp=2)
+    >>> x.locals()[1].tolist()
+    [[1], [3]]
     """
     if not isinstance(data, Tensor):
         array = as_array(data)
@@ -46,9 +58,15 @@ def shard_tensor(
 
 
 def reshard(tensor: Any, mesh: ProcessMesh | str, placements: PlacementsLike) -> Tensor:
-    """The same global array in another layout, on this mesh or another.
+    """The same global array as `tensor`, laid out by `placements` on `mesh`, its own or another.
 
     Backward moves the gradient to the source's placements, with Replicate for a Partial.
+
+    >>> total = sm.shard_tensor(np.arange(4), "dp=2", "S0").sum()
+    >>> total.placements, int(total.locals()[0])
+    (P, 1)
+    >>> int(sm.reshard(total, "dp=2", "R").locals()[0])
+    6
     """
     source = as_tensor(tensor)
     return move(source, Layout(as_mesh(mesh), placements, source.shape))
@@ -65,7 +83,7 @@ def move(tensor: Tensor, target: Layout) -> Tensor:
 
 
 def unshard_dtensor(tensor: Tensor) -> Tensor:
-    """Gather a tensor into one that has no mesh. Its gradient flows back."""
+    """Gather `tensor` into one that has no mesh. Its gradient flows back."""
     return move(tensor, Layout(NO_MESH, (), tensor.shape))
 
 
@@ -75,7 +93,15 @@ def dtensor_from_local(
     placements: PlacementsLike,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A tensor from every rank's block. Shapes must follow the split rule, and replicas agree."""
+    """A tensor from every rank's block.
+
+    local_arrays: {rank: block}. Shapes must follow the split rule, and replicas must agree.
+    mesh, placements: how the blocks fit together.
+    requires_grad: make it a parameter.
+
+    >>> sm.dtensor_from_local({0: [1, 2], 1: [3]}, "dp=2", "S0").numpy()
+    array([1, 2, 3])
+    """
     mesh = as_mesh(mesh)
     if not isinstance(local_arrays, Mapping) or local_arrays.keys() != set(mesh.ranks):
         given = list(local_arrays) if isinstance(local_arrays, Mapping) else type(local_arrays)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from simmesh.comm import collectives, tracing
+from functools import partial
+
+import numpy as np
+
+from simmesh.comm import along, collectives, tracing
 from simmesh.comm.blocks import Blocks, spread
 from simmesh.comm.device import to_gpu
-from simmesh.layout import NO_MESH, Layout, Partial, Replicate, Shard, planner
+from simmesh.layout import NO_MESH, Layout, Partial, Placement, Replicate, Shard, planner
 from simmesh.layout.planner import ReshardStep
 from simmesh.layout.runs import piece
 from simmesh.tensor.distarray import DistArray, make_partial
@@ -27,11 +31,18 @@ def redistribute(value: DistArray, target: Layout) -> DistArray:
             sent = planner.elements_sent(step, before) * value.dtype.itemsize
             what = f"{value.dtype} {target.shape} {step.source} -> {step.target}"
             tracing.record(step.kind, target.mesh.dim_names[step.mesh_dim], sent, what)
-        blocks, placements = _run(step, blocks, value), step.placements
+        blocks, placements = _run(step, blocks, placements, value), step.placements
     return value.holding(target, blocks)
 
 
-def _run(step: ReshardStep, blocks: Blocks, value: DistArray) -> Blocks:
+def gathered(value: DistArray) -> np.ndarray:
+    """The global array, for the job to compute with: unlike a look, this is traced."""
+    return redistribute(value, Layout.replicated(value.mesh, value.shape)).numpy()
+
+
+def _run(
+    step: ReshardStep, blocks: Blocks, before: tuple[Placement, ...], value: DistArray
+) -> Blocks:
     dim = step.mesh_dim
     call = (step.kind, "over", value.mesh.dim_names[dim], "of", value, "to", step.target)
     match step.source, step.target:
@@ -40,14 +51,24 @@ def _run(step: ReshardStep, blocks: Blocks, value: DistArray) -> Blocks:
         case Replicate(), Partial(reduce_type):
             return make_partial(blocks, dim, reduce_type)
         case Shard() as source, Replicate():
-            return collectives.all_gather(call, blocks, dim, source)
+            return along.all_gather(call, blocks, dim, source)
         case Shard() as source, Shard() as target:
-            return collectives.all_to_all(call, blocks, dim, source, target)
+            length_at = partial(_joined_length, value, before, step)
+            return along.all_to_all(call, blocks, dim, source, target, length_at)
         case Partial(reduce_type), Replicate():
-            return collectives.all_reduce(call, blocks, dim, reduce_type)
+            return along.all_reduce(call, blocks, dim, reduce_type)
         case Partial(reduce_type), Shard() as target:
-            return collectives.reduce_scatter(call, blocks, dim, reduce_type, target)
+            return along.reduce_scatter(call, blocks, dim, reduce_type, target)
     raise AssertionError(f"the planner has no step {step}")
+
+
+def _joined_length(
+    value: DistArray, before: tuple[Placement, ...], step: ReshardStep, position: int
+) -> int:
+    """How long the axis that a step cuts anew is, between all the ranks of a position's group."""
+    assert isinstance(step.source, Shard)
+    joined = Layout(value.mesh, before, value.shape).placing(step.mesh_dim, Replicate())
+    return joined.shape_at(position)[step.source.dim]
 
 
 def _slice(blocks: Blocks, dim: int, target: Shard) -> Blocks:
@@ -70,7 +91,7 @@ def _change_mesh(value: DistArray, target: Layout) -> DistArray:
         blocks = Blocks(everywhere, value.blocks.arrays * len(everywhere.positions))
         return value.holding(Layout.replicated(target.mesh, source.shape), blocks)
     if target.mesh is NO_MESH:
-        whole = redistribute(value, Layout.replicated(source.mesh, source.shape)).numpy()
+        whole = gathered(value)
         return DistArray.without_mesh(to_gpu(whole) if value.on_gpu else whole)
     alike = source.mesh.shape == target.mesh.shape and source.placements == target.placements
     if alike and (source.partials or source.mesh.positions.keys().isdisjoint(target.mesh.ranks)):

@@ -12,7 +12,7 @@ from simmesh.comm.device import Array, is_on_gpu
 from simmesh.comm.reductions import is_float
 from simmesh.layout import NO_MESH, Layout, Placements, ProcessMesh, Shape
 from simmesh.layout.drawable import Drawable
-from simmesh.tensor import autograd, context
+from simmesh.tensor import autograd, context, numpy_functions
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.redistribute import redistribute
 
@@ -106,7 +106,10 @@ class Tensor(Drawable):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if self.requires_grad and context.current().grad_enabled:
             raise TypeError(f"NumPy would lose the gradient of {self}: use sm's ops, or .numpy()")
-        return np.asarray(self.numpy(), dtype)
+        return np.asarray(numpy_functions.as_numpy(self.value), dtype)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return numpy_functions.call(function, args, kwargs)
 
     # Autograd.
 

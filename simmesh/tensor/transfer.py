@@ -15,7 +15,7 @@ from simmesh.comm.device import to_gpu
 from simmesh.comm.transport import Want, c_order, fetch
 from simmesh.layout import Layout
 from simmesh.layout.planner import elements_missing, missing_from
-from simmesh.layout.runs import Runs, count, locate, overlap, to_index
+from simmesh.layout.runs import Runs, count, locate, overlap, select, to_index
 from simmesh.tensor.distarray import DistArray
 
 # The source's indices, along each axis, that the block at a position of the target consists of.
@@ -51,6 +51,17 @@ def collect(value: DistArray, result: Spread, wanted: Wanted, target: Layout) ->
     return _assemble(value, result, wanted, target)
 
 
+def rows_of(value: DistArray, rows: range) -> DistArray:
+    """A stretch of axis 0, with the same placements. Rows that change rank are sent."""
+    target = Layout(value.mesh, value.layout.placements, (len(rows), *value.shape[1:]))
+
+    def wanted(position: int) -> tuple[Runs, ...]:
+        first, *others = target.runs_at(position)
+        return select((rows,), first), *others
+
+    return value.holding(target, collect(value, value.blocks.spread, wanted, target))
+
+
 def _assemble(value: DistArray, result: Spread, wanted: Wanted, target: Layout) -> Blocks:
     """Build each block of `result` from the parts of the source's blocks that it overlaps."""
     source = value.layout
@@ -66,7 +77,7 @@ def _assemble(value: DistArray, result: Spread, wanted: Wanted, target: Layout) 
             [
                 (offset, locate(held, both), locate(needed, both))
                 for offset, held in pieces
-                if (both := overlap(needed, held))
+                if _may_overlap(needed, held) and (both := overlap(needed, held))
             ]
             for needed, pieces in zip(runs, cuts, strict=True)
         ]
@@ -86,6 +97,13 @@ def _assemble(value: DistArray, result: Spread, wanted: Wanted, target: Layout) 
             block[to_index(here)] = next(received)
         arrays.append(block)
     return Blocks(result, arrays)
+
+
+def _may_overlap(first: Runs, second: Runs) -> bool:
+    """A quick test by the ends, since each receiver asks it of every piece."""
+    return bool(first and second) and (
+        first[0].start < second[-1].stop and second[0].start < first[-1].stop
+    )
 
 
 def _replica_for(source: Layout, result: Spread, position: int) -> int:

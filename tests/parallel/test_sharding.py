@@ -104,4 +104,5 @@ def test_micro_batches_are_weighted_and_reduced_once():
     np.testing.assert_allclose(loss, expected.item())
     for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
         np.testing.assert_allclose(ours.grad.numpy(), theirs.grad.numpy(), atol=1e-14)
-    assert sum("()" not in c.what for c in log.collectives) == len(model.parameters())
+    reductions = [c for c in log.collectives if c.kind == "all_reduce" and "()" not in c.what]
+    assert len(reductions) == len(model.parameters())

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import Phase, given, settings
 
 import simmesh as sm
-from simmesh.comm import collectives
+from simmesh.comm import along
 from simmesh.optim import clipping
 from simmesh.tensor.dispatch import OPS
 from simmesh.tensor.ops import elementwise
@@ -30,7 +30,7 @@ def verify_demo():
 
 def test_a_skipped_all_reduce(monkeypatch):
     assert verify_demo().ok
-    monkeypatch.setattr(collectives, "all_reduce", lambda call, blocks, *_: blocks)
+    monkeypatch.setattr(along, "all_reduce", lambda call, blocks, *_: blocks)
     assert_caught(chains(), lambda drawn: check_chain(*drawn))
     first = verify_demo().first
     assert (first.step, first.name, first.cause) == (0, "grad.shared_expert.weight", "unreduced")
