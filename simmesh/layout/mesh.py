@@ -24,8 +24,17 @@ _FORMS = "write name=size for each dim, such as 'dp=2,mp=4', or 'ep=4 [3,1,0,2]'
 class ProcessMesh(Drawable):
     """A grid of distinct ranks. Meshes are equal when shape and ranks are, whatever their names.
 
+    mesh: the ranks, as a nested list or an array.
+    dim_names: a name for each dim of the grid; by default d0, d1 and so on.
+
     A *position* is an index into `ranks`, which lists the grid row by row. Position decides
     which piece of a tensor a rank holds; the rank's number does not.
+
+    >>> mesh = sm.ProcessMesh([[0, 1, 2], [3, 4, 5]], ["dp", "mp"])
+    >>> mesh == sm.ProcessMesh.parse("dp=2,mp=3")
+    True
+    >>> mesh.groups("dp")
+    [[0, 3], [1, 4], [2, 5]]
     """
 
     shape: tuple[int, ...]

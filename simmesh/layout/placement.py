@@ -48,6 +48,11 @@ class Shard(Placement):
 
     `split_factor=2` (`S0/2`) first cuts the axis in two, and gives a position its piece of each
     half. `shard_order` (`S0@1`) orders the mesh dims that split one axis; the lowest cuts first.
+
+    >>> sm.shard_tensor(np.arange(5), "x=2", [sm.Shard(0)]).locals()
+    {0: array([0, 1, 2]), 1: array([3, 4])}
+    >>> sm.shard_tensor(np.arange(4), "x=2", [sm.Shard(0, split_factor=2)]).locals()
+    {0: array([0, 2]), 1: array([1, 3])}
     """
 
     dim: int
@@ -100,9 +105,13 @@ class Ragged(Shard):
 
 @dataclass(frozen=True, repr=False)
 class Partial(Placement):
-    """`P`: the tensor is the sum (or avg, max, min, prod) of what the positions hold.
+    """`P`: the positions hold terms of the tensor, whose reduction is still to be done.
 
-    Several Partials nest like brackets: the last mesh dim is reduced first.
+    `reduce_type` is "sum", "avg", "max", "min" or "prod". Several Partials nest like brackets: the
+    last mesh dim is reduced first.
+
+    >>> sm.dtensor_from_local({0: [1, 5], 1: [4, 2]}, "x=2", [sm.Partial("max")]).numpy()
+    array([4, 5])
     """
 
     reduce_type: str = "sum"

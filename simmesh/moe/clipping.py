@@ -9,10 +9,11 @@ from simmesh.tensor import Tensor
 
 
 class ClipGradForMOEByGlobalNorm(ClipGradByGlobalNorm):
-    """norm^2 = the dense gradients' squares, once, plus every expert's.
+    """Clip to `clip_norm`, where norm^2 = the dense gradients' squares, once, plus every expert's.
 
     Paddle must be told which parameters are experts and over which group. Here each gradient's
-    layout says so, and the other arguments are accepted only so that Paddle's calls carry over.
+    layout says so. `is_expert_param_func`, `moe_group` and `group_name` are accepted only so that
+    Paddle's calls carry over.
     """
 
     def __init__(

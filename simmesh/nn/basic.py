@@ -38,7 +38,10 @@ def _uniform(shape: Shape, bound: float, dtype: DTypeLike) -> Tensor:
 
 
 class Linear(Layer):
-    """`x @ weight + bias`. The weight is [in, out], as in Paddle."""
+    """`x @ weight + bias`. The weight is `[in_features, out_features]`, as in Paddle.
+
+    `bias` says whether there is one, and `dtype` is that of both parameters.
+    """
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, dtype: DTypeLike = "float32"
@@ -54,7 +57,10 @@ class Linear(Layer):
 
 
 class Embedding(Layer):
-    """Looks up rows of `weight`. Row `padding_idx` is read as any other, but gets no gradient."""
+    """Looks up rows of `weight`, which is `[num_embeddings, embedding_dim]` of `dtype`.
+
+    Row `padding_idx` is read as any other, but gets no gradient.
+    """
 
     def __init__(
         self,
@@ -77,7 +83,7 @@ class Embedding(Layer):
 
 
 class TiedLinear(Layer):
-    """`x @ weight.T` with an Embedding's own weight: the head of a model with tied embeddings."""
+    """`x @ weight.T` with the very weight of `embedding`: the head of a tied model."""
 
     # Which axes of the weight meet the input and the output. Parallel plans read this.
     weight_axes = (1, 0)
@@ -90,7 +96,10 @@ class TiedLinear(Layer):
 
 
 class RMSNorm(Layer):
-    """`x / sqrt(mean(x^2) + epsilon) * weight`, over the last axis."""
+    """`x / sqrt(mean(x^2) + epsilon) * weight`, over the last axis.
+
+    That axis is `width` long. The weight starts as ones of `dtype`.
+    """
 
     def __init__(self, width: int, epsilon: float = 1e-6, dtype: DTypeLike = "float32") -> None:
         self.weight = to_tensor(np.ones(width), dtype, requires_grad=True)
@@ -103,6 +112,8 @@ class RMSNorm(Layer):
 
 
 class Dropout(Layer):
+    """`sm.dropout` with probability `p` while training, and nothing after `eval()`."""
+
     def __init__(self, p: float = 0.5) -> None:
         self.p = p
 
@@ -111,15 +122,21 @@ class Dropout(Layer):
 
 
 class ReLU(Layer):
+    """`sm.relu` as a layer."""
+
     def forward(self, x: Tensor) -> Tensor:
         return relu(x)
 
 
 class SiLU(Layer):
+    """`sm.silu` as a layer."""
+
     def forward(self, x: Tensor) -> Tensor:
         return silu(x)
 
 
 class Tanh(Layer):
+    """`sm.tanh` as a layer."""
+
     def forward(self, x: Tensor) -> Tensor:
         return tanh(x)

@@ -9,6 +9,8 @@ from simmesh.nn.layer import Layer
 
 
 class LayerList(Layer):
+    """A list of `sublayers`, named 0, 1 and so on. It has no `forward` of its own."""
+
     def __init__(self, sublayers: Iterable[Layer] = ()) -> None:
         self._layers: list[Layer] = []
         self.extend(sublayers)
@@ -39,7 +41,7 @@ class LayerList(Layer):
 
 
 class Sequential(LayerList):
-    """Calls its layers one after another."""
+    """Calls its `layers` one after another."""
 
     def __init__(self, *layers: Layer) -> None:
         super().__init__(layers)

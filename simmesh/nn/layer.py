@@ -16,8 +16,20 @@ Hook = Callable[..., Any]
 
 
 class Layer:
-    """Subclass it and write `forward`. Attributes that are layers are its sublayers, and leaf
-    tensors with `requires_grad` its parameters; so are those in lists, tuples and dicts."""
+    """Subclass it and write `forward`.
+
+    Attributes that are layers are its sublayers, and leaf tensors with `requires_grad` its
+    parameters; so are those in lists, tuples and dicts.
+
+    >>> class Residual(sm.nn.Layer):
+    ...     def __init__(self):
+    ...         self.inner = sm.nn.Linear(4, 4)
+    ...
+    ...     def forward(self, x):
+    ...         return x + self.inner(x)
+    >>> [name for name, _ in Residual().named_parameters()]
+    ['inner.weight', 'inner.bias']
+    """
 
     training = True
     # The parallel plans that have been applied to this layer.

@@ -14,7 +14,7 @@ from simmesh.tensor.tensor import Tensor, as_tensor
 
 
 def mse_loss(prediction: Tensor, label: Any) -> Tensor:
-    """The mean of the squared errors over all elements."""
+    """The mean of `(prediction - label) ** 2` over all elements."""
     target = as_tensor(label)
     if target.shape != prediction.shape:
         raise ValueError(f"mse_loss needs one shape, but got {prediction} and {target}")
@@ -24,7 +24,8 @@ def mse_loss(prediction: Tensor, label: Any) -> Tensor:
 def cross_entropy(logits: Tensor, labels: Any, ignore_index: int = -100) -> Tensor:
     """The mean over the labels that are not `ignore_index`, or 0 if all are.
 
-    Logits split along the vocabulary stay where they are: three numbers a token are all-reduced.
+    `logits` are [..., vocabulary], and `labels` are integers of shape [...]. Logits split along the
+    vocabulary stay where they are: three numbers a token are all-reduced.
     """
     vocabulary = logits.shape[-1]
     labels = checked_ids(labels, 0, vocabulary, "labels", ValueError, spare=ignore_index)

@@ -78,13 +78,31 @@ def _each(kernel: Callable[..., Array], *values: DistArray) -> DistArray:
 
 
 class SGD(Optimizer):
+    """`w <- w - learning_rate * grad`.
+
+    learning_rate: a number, or a schedule such as LinearWarmup.
+    parameters: the tensors to update, such as `model.parameters()`.
+    grad_clip: such as ClipGradByGlobalNorm; it changes the gradients that a step uses.
+    """
+
     def update(self, parameter: Tensor, weight: DistArray, grad: DistArray) -> DistArray:
         rate = self.get_lr()
         return _each(lambda w, g: w - rate * g, weight, grad)
 
 
 class AdamW(Optimizer):
-    """`w <- w * (1 - lr * weight_decay) - lr * m_hat / (sqrt(v_hat) + epsilon)`, as in Paddle."""
+    """`w <- w * (1 - lr * weight_decay) - lr * m_hat / (sqrt(v_hat) + epsilon)`, as in Paddle.
+
+    learning_rate, parameters, grad_clip: as for SGD.
+    beta1, beta2: how slowly the means m of the gradient and v of its square change.
+
+    >>> w = sm.to_tensor([1.0], requires_grad=True)
+    >>> optimizer = sm.optim.AdamW(0.1, [w], weight_decay=0)
+    >>> (w * 5).sum().backward()
+    >>> optimizer.step()
+    >>> round(w.item(), 6)
+    0.9
+    """
 
     def __init__(
         self,

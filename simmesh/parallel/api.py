@@ -34,7 +34,33 @@ def parallelize(
     mp_config: Config = None,
     pp_config: Config = None,
 ) -> tuple[AnyLayer, AnyOptimizer | None]:
-    """`parallelize_model`, and then `parallelize_optimizer` if there is an optimizer."""
+    """Make a single-device model and its optimizer parallel, in place, and return both.
+
+    model: a Layer. After an error it has not changed.
+    optimizer: one over the model's parameters, or None.
+    mesh: with the dims that the configs use: "pp", "mp", "dp" and, for experts, "ep".
+    pp_config: `split_spec` is the name of a list of layers to deal out evenly over the stages, or
+        {key: SplitPoint}. `global_spec` names layers that belong to no stage.
+    mp_config: `parallelize_plan` is {key: a plan, or a list of plans}. A key is a regular
+        expression for the whole name of a layer, or of its `.weight` or `.bias`.
+    dp_config: `sharding_level` is 0, or the ZeRO stage 1 to 3, over `sharding_mesh_dim` ("dp").
+        It does not split the data: `shard_dataloader` does.
+    config: Paddle's form, one dict with any of the three above under their names.
+
+    The configs are applied in the order pp, mp, dp, and what they leave alone is replicated.
+
+    >>> model = sm.nn.Sequential(sm.nn.Linear(4, 8), sm.nn.ReLU(), sm.nn.Linear(8, 4))
+    >>> optimizer = sm.optim.AdamW(1e-3, model.parameters())
+    >>> model, optimizer = sm.parallelize(
+    ...     model,
+    ...     optimizer,
+    ...     "dp=2,mp=2",
+    ...     mp_config={"parallelize_plan": {"0": sm.ColWiseParallel(), "2": sm.RowWiseParallel()}},
+    ...     dp_config={"sharding_level": 3},
+    ... )
+    >>> model[0].weight
+    Tensor(float32 (4, 8) S0,S1 on dp=2,mp=2, requires_grad)
+    """
     configs = _configs(config, dp_config=dp_config, mp_config=mp_config, pp_config=pp_config)
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise ValueError(f"the second argument is the optimizer, not {optimizer!r}: write mesh=...")
@@ -51,11 +77,9 @@ def parallelize_model(
     mp_config: Config = None,
     pp_config: Config = None,
 ) -> AnyLayer:
-    """Apply pp, then mp, then dp, and replicate what is left. After an error nothing has changed.
+    """The first half of `parallelize`: lay out `model` on `mesh`, in place, and return it.
 
-    pp_config: `split_spec`, and `global_spec` for layers that belong to no stage.
-    mp_config: `parallelize_plan`, from a regular expression for layers' names to plans.
-    dp_config: `sharding_level` 0 to 3, over `sharding_mesh_dim` ("dp"). It does not shard the data.
+    `config`, `dp_config`, `mp_config` and `pp_config` are as there.
     """
     configs = _configs(config, dp_config=dp_config, mp_config=mp_config, pp_config=pp_config)
     if mesh is None:
@@ -84,7 +108,11 @@ def parallelize_optimizer(
     mp_config: Config = None,
     pp_config: Config = None,
 ) -> AnyOptimizer:
-    """Shard the optimizer as `dp_config` says; without one, as `parallelize_model` was told."""
+    """The second half of `parallelize`: shard `optimizer`, in place, and return it.
+
+    `mesh`, `config`, `dp_config`, `mp_config` and `pp_config` are as there, and only `dp_config`
+    counts. Without one, the optimizer is sharded as `parallelize_model` was told.
+    """
     configs = _configs(config, dp_config=dp_config, mp_config=mp_config, pp_config=pp_config)
     if all(parameter.process_mesh is None for parameter in optimizer.parameters):
         raise ValueError("the optimizer's parameters are on no mesh: call parallelize_model first")
@@ -99,7 +127,12 @@ def shard_layer(
     input_fn: Callable[[tuple[Any, ...], ProcessMesh], Any] | None = None,
     output_fn: Callable[[Any, ProcessMesh], Any] | None = None,
 ) -> AnyLayer:
-    """Call `shard_fn(name, sublayer, mesh)` on the layer and all inside it; replicate the rest."""
+    """Lay out `layer` on `process_mesh` by hand, in place. What is left alone is replicated.
+
+    shard_fn: `shard_fn(name, sublayer, mesh)` is called on the layer and on all inside it.
+    input_fn: `input_fn(args, mesh)` returns the arguments that each call of the layer gets.
+    output_fn: `output_fn(output, mesh)` returns what each call gives.
+    """
     mesh = as_mesh(process_mesh)
     with all_or_nothing(layer):
         if shard_fn:

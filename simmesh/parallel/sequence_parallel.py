@@ -74,7 +74,11 @@ class _SequencePlan(Plan):
 
 
 class SequenceParallelBegin(_SequencePlan):
-    """Split the layer's output along the sequence."""
+    """Split the layer's output along the sequence.
+
+    need_transpose: a split tensor is [sequence, batch, ...]. Without it, tensors keep their axes.
+    mesh_dim: the mesh dim that splits the sequence.
+    """
 
     def attach(self, layer: Layer, mesh: ProcessMesh) -> None:
         layer.register_forward_pre_hook(
@@ -84,14 +88,22 @@ class SequenceParallelBegin(_SequencePlan):
 
 
 class SequenceParallelEnd(_SequencePlan):
-    """Gather the layer's input."""
+    """Gather the layer's input along the sequence.
+
+    need_transpose: a split tensor is [sequence, batch, ...]. Without it, tensors keep their axes.
+    mesh_dim: the mesh dim that splits the sequence.
+    """
 
     def attach(self, layer: Layer, mesh: ProcessMesh) -> None:
         self.before(layer, partial(self.gather_input, mesh))
 
 
 class SequenceParallelEnable(_SequencePlan):
-    """Run this layer alone on pieces of the sequence: split before it, and gather after it."""
+    """Run this layer alone on pieces of the sequence: split before it, and gather after it.
+
+    need_transpose: a split tensor is [sequence, batch, ...]. Without it, tensors keep their axes.
+    mesh_dim: the mesh dim that splits the sequence.
+    """
 
     def attach(self, layer: Layer, mesh: ProcessMesh) -> None:
         self.before(layer, partial(self.split, mesh))
@@ -99,7 +111,11 @@ class SequenceParallelEnable(_SequencePlan):
 
 
 class SequenceParallelDisable(_SequencePlan):
-    """Run this layer on the whole sequence: gather before it, and split after it."""
+    """Run this layer on the whole sequence: gather before it, and split after it.
+
+    need_transpose: a split tensor is [sequence, batch, ...]. Without it, tensors keep their axes.
+    mesh_dim: the mesh dim that splits the sequence.
+    """
 
     def attach(self, layer: Layer, mesh: ProcessMesh) -> None:
         def enter(x: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class ShardedParameter(Tensor):
 
 @dataclass(frozen=True)
 class _ShardingStage:
-    """`mesh` is where parameters that have none yet will live."""
+    """What `shard_optimizer` is told."""
 
     sharding_mesh_dim: str | int
     mesh: ProcessMesh | str | None = None
@@ -77,19 +77,28 @@ class _ShardingStage:
 
 
 class ShardingStage1(_ShardingStage):
-    """Shard the optimizer's state. Updated shares are all-gathered after each step."""
+    """Shard the optimizer's state. Updated shares are all-gathered after each step.
+
+    The shares lie along `sharding_mesh_dim`. `mesh` is for parameters that have none yet.
+    """
 
     level = 1
 
 
 class ShardingStage2(_ShardingStage):
-    """Also shard the gradients, by a reduce-scatter in place of the all-reduce."""
+    """Shard the state and the gradients, by a reduce-scatter in place of the all-reduce.
+
+    The shares lie along `sharding_mesh_dim`. `mesh` is for parameters that have none yet.
+    """
 
     level = 2
 
 
 class ShardingStage3(_ShardingStage):
-    """Also shard the parameters, which are all-gathered each time that an op uses them."""
+    """Shard state, gradients and parameters. Each op that uses a parameter all-gathers it.
+
+    The shares lie along `sharding_mesh_dim`. `mesh` is for parameters that have none yet.
+    """
 
     level = 3
 
@@ -100,9 +109,15 @@ STAGES = {stage.level: stage for stage in (ShardingStage1, ShardingStage2, Shard
 def shard_optimizer(
     optimizer: AnyOptimizer, shard_fn: _ShardingStage | None = None
 ) -> AnyOptimizer:
-    """Shard an optimizer in place, along axis 0 of each parameter unless that is already split.
+    """Shard `optimizer` in place, along axis 0 of each parameter unless that is already split.
 
-    Without a stage, the state simply lies as its parameter does.
+    `shard_fn` is a ShardingStage1, 2 or 3. Without one, the state lies as its parameter does.
+
+    >>> w = sm.shard_tensor(np.ones(4), "dp=2", "R", requires_grad=True)
+    >>> optimizer = sm.shard_optimizer(sm.optim.AdamW(0.1, [w]), sm.ShardingStage2("dp"))
+    >>> w.sum().backward()
+    >>> w.placements, w.grad.placements
+    (R, S0)
     """
     if shard_fn is not None:
         if not isinstance(shard_fn, _ShardingStage):

@@ -26,7 +26,12 @@ def _weight(plan: Plan, layer: Layer) -> tuple[Tensor, tuple[int, int]]:
 
 @dataclass(frozen=True)
 class ColWiseParallel(Plan):
-    """Split the output features. A fused qkv or gate/up weight takes `split_factor` 3 or 2."""
+    """Split the output features of a Linear or an Embedding.
+
+    gather_output: all-gather the result, where no row-parallel layer follows.
+    split_factor: 3 for a fused qkv weight, or 2 for gate/up, so that each part is split alike.
+    mesh_dim: the mesh dim that the plan works along.
+    """
 
     gather_output: bool = False
     split_factor: int = 1
@@ -65,7 +70,12 @@ class ColWiseParallel(Plan):
 
 @dataclass(frozen=True)
 class RowWiseParallel(Plan):
-    """Split the input features, or an Embedding's vocabulary, and reduce the output."""
+    """Split the input features, or an Embedding's vocabulary, and reduce the output.
+
+    is_input_parallel: the input comes split, from a column-parallel layer. If not, it is cut here.
+    split_factor: as that of the column-parallel layer whose output this takes.
+    mesh_dim: the mesh dim that the plan works along.
+    """
 
     is_input_parallel: bool = True
     split_factor: int = 1
@@ -107,14 +117,20 @@ class _Prepare(Plan):
 
 
 class PrepareLayerInput(_Prepare):
-    """`fn(process_mesh=mesh)` returns `hook(layer, args)`, which may return new arguments."""
+    """`fn(process_mesh=mesh)` returns `hook(layer, args)`, which may return new arguments.
+
+    The hook gets the whole mesh, so `mesh_dim` has no effect.
+    """
 
     def attach(self, layer: Layer, mesh: ProcessMesh) -> None:
         layer.register_forward_pre_hook(self.hook(mesh))
 
 
 class PrepareLayerOutput(_Prepare):
-    """`fn(process_mesh=mesh)` returns `hook(layer, args, output)`, which may return an output."""
+    """`fn(process_mesh=mesh)` returns `hook(layer, args, output)`, which may return an output.
+
+    The hook gets the whole mesh, so `mesh_dim` has no effect.
+    """
 
     def attach(self, layer: Layer, mesh: ProcessMesh) -> None:
         layer.register_forward_post_hook(self.hook(mesh))

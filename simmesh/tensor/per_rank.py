@@ -40,12 +40,19 @@ def local_map(
     in_grad_placements: Claims = None,
     process_mesh: ProcessMesh | str | None = None,
 ) -> Callable[..., Any]:
-    """Make `fn`, written for one rank's blocks, a function of global tensors.
+    """Make a function that is written for one rank's blocks a function of global tensors.
 
-    Arguments are resharded to `in_placements` (None: as they are), and `fn` gets their blocks as
-    tensors with no mesh. `out_placements` says how the results fit together, with one entry for
-    each if `fn` returns several, and `in_grad_placements` says so for the arguments' gradients
-    (None: the right ones). These claims are believed, as in a real stack.
+    fn: it gets the arguments' blocks, as tensors with no mesh.
+    out_placements: how the ranks' results fit together; one entry each, if there are several.
+    in_placements: for each argument, what to reshard it to first. None leaves it as it is.
+    in_grad_placements: how the ranks' gradients of each argument fit together. None is the truth.
+    process_mesh: by default that of the first argument that has one.
+
+    These claims are believed, as in a real stack.
+
+    >>> own_sum = sm.local_map(lambda block: block.sum(), "P")
+    >>> own_sum(sm.shard_tensor(np.arange(4), "dp=2", "S0")).item()
+    6
     """
 
     @functools.wraps(fn)

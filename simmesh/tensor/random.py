@@ -13,7 +13,7 @@ from simmesh.tensor.tensor import Tensor, as_tensor
 
 
 def seed(value: int) -> None:
-    """Restart the draws of layers' first weights, dropout masks and gates' noise."""
+    """Restart the draws of first weights, dropout masks and gates' noise from the seed `value`."""
     if not isinstance(value, int | np.integer) or value < 0:
         raise ValueError(f"a seed is an integer of 0 or more, not {value!r}")
     go_on_from(context.Stream(int(value)))
@@ -38,7 +38,7 @@ def generator() -> np.random.Generator:
 
 
 def dropout(x: Any, p: float, seed: int | None = None) -> Tensor:
-    """Zero each element with probability `p`, and scale the others by 1 / (1 - p).
+    """Zero each element of `x` with probability `p`, and scale the others by 1 / (1 - p).
 
     The mask is the same under every layout. Without a `seed`, it is `sm.seed`'s next draw.
     """

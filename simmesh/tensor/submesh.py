@@ -24,9 +24,10 @@ def moe_sub_mesh_tensors(
     local_mesh_dim: int | str | None = None,
     global_placements: PlacementsLike | None = None,
 ) -> list[Tensor]:
-    """One tensor for each index along `local_mesh_dim`, made of the blocks that its ranks hold.
+    """One tensor for each sub-mesh, made of the blocks of `dist_tensor` that its ranks hold.
 
-    The tensor is first resharded to `global_mesh` and `global_placements`, if they are given.
+    There is a sub-mesh for each index along `local_mesh_dim`, by default the last. The tensor is
+    first resharded to `global_mesh` and `global_placements`, if they are given.
     """
     tensor = as_tensor(dist_tensor)
     mesh = tensor.value.mesh if global_mesh is None else as_mesh(global_mesh)
@@ -53,7 +54,12 @@ def moe_global_mesh_tensor(
     placements: PlacementsLike,
     local_mesh_dim: int | str = -1,
 ) -> Tensor:
-    """The inverse of `moe_sub_mesh_tensors`. A part not yet on its sub-mesh is moved there."""
+    """The inverse of `moe_sub_mesh_tensors`: one tensor from a part on each sub-mesh.
+
+    local_tensor_list: a part for each index along `local_mesh_dim`. One that is not yet on its
+        sub-mesh is moved there.
+    mesh, placements: those of the result.
+    """
     mesh, parts = as_mesh(mesh), [as_tensor(part) for part in local_tensor_list]
     dim = mesh.dim(local_mesh_dim)
     given, layout = _layouts_of_whole(parts, mesh, placements, dim)

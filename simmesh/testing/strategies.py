@@ -16,7 +16,7 @@ from simmesh.tensor.tensor import as_dtype
 
 
 class Case(NamedTuple):
-    """The arguments of `sm.shard_tensor(*case)`."""
+    """The arguments of `sm.shard_tensor(*case)`: an `array`, a `mesh` and its `placements`."""
 
     array: np.ndarray
     mesh: ProcessMesh
@@ -31,7 +31,7 @@ def meshes(
     dim_names: Sequence[str] | None = None,
     shuffle: bool = True,
 ) -> ProcessMesh:
-    """Meshes of up to `max_size` ranks, with dims of size 1 to 5.
+    """Meshes of up to `max_ndim` dims and `max_size` ranks, with dims of size 1 to 5.
 
     With `dim_names` they have just those dims. With `shuffle` the ranks come in any order, and
     may leave gaps.
@@ -55,7 +55,12 @@ def placements(
     max_split_factor: int = 3,
     shard_orders: bool = True,
 ) -> list[Placement]:
-    """One placement for each dim of `mesh`, for a tensor of `ndim` axes."""
+    """One placement for each dim of `mesh`, for a tensor of `ndim` axes.
+
+    reduce_types: those that a Partial may have; none, for no Partial.
+    max_split_factor: the largest that a Shard may have.
+    shard_orders: whether mesh dims that split one axis may do so in any order.
+    """
     kinds: list[st.SearchStrategy[Placement]] = [st.just(R)]
     if ndim:
         factors = st.sampled_from([1, 1, *range(1, max_split_factor + 1)])
@@ -82,9 +87,11 @@ def cases(
     dtype: DTypeLike = "float64",
     reduce_types: Sequence[str] = REDUCE_TYPES,
 ) -> Case:
-    """An array, a mesh and placements. Shapes include 0-d, empty and uneven ones.
+    """An array, a mesh and placements. The elements are distinct, so a misplaced one shows.
 
-    The elements are distinct whole numbers, so a misplaced one shows.
+    mesh, shape: drawn, unless they are given. Shapes include 0-d, empty and uneven ones.
+    dtype: that of the array, whose elements are whole numbers.
+    reduce_types: as for `placements`.
     """
     mesh = draw(meshes()) if mesh is None else as_mesh(mesh)
     lengths = st.sampled_from([4, 5, 1, 2, 3, 6, 7, 8, 0])

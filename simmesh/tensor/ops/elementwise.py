@@ -106,26 +106,32 @@ def power(x: Tensor, exponent: Any) -> Tensor:
 
 
 def sqrt(x: Any) -> Tensor:
+    """The square root of each element of `x`."""
     return SQRT(as_tensor(x))
 
 
 def exp(x: Any) -> Tensor:
+    """e to the power of each element of `x`."""
     return EXP(as_tensor(x))
 
 
 def log(x: Any) -> Tensor:
+    """The natural logarithm of each element of `x`."""
     return LOG(as_tensor(x))
 
 
 def tanh(x: Any) -> Tensor:
+    """The hyperbolic tangent of each element of `x`."""
     return TANH(as_tensor(x))
 
 
 def relu(x: Any) -> Tensor:
+    """`x` where it is above 0, and 0 elsewhere. The slope at 0 is 0."""
     return RELU(as_tensor(x))
 
 
 def sigmoid(x: Any) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
     return SIGMOID(as_tensor(x))
 
 
@@ -135,10 +141,12 @@ def silu(x: Any) -> Tensor:
 
 
 def maximum(x: Any, y: Any) -> Tensor:
+    """The larger of `x` and `y`, element by element. At a tie each gets half the gradient."""
     return MAXIMUM(*as_operands(x, y))
 
 
 def minimum(x: Any, y: Any) -> Tensor:
+    """The smaller of `x` and `y`, element by element. At a tie each gets half the gradient."""
     return MINIMUM(*as_operands(x, y))
 
 

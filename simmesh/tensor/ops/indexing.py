@@ -164,7 +164,7 @@ def checked_ids(
 
 
 def nonzero(x: Any) -> tuple[Tensor, ...]:
-    """The indices of the elements that are not zero, as one replicated tensor for each axis."""
+    """The indices at which `x` is not zero, as one replicated tensor for each axis."""
     tensor = as_tensor(x)
     if not tensor.ndim:
         raise ValueError("a 0-d tensor has no indices: reshape it to (1,) first")

@@ -133,12 +133,13 @@ def argmax(x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
 
 
 def softmax(x: Any, axis: int = -1) -> Tensor:
+    """`exp(x)`, scaled to add up to 1 along `axis`, which is gathered first if it is split."""
     tensor = as_tensor(x)
     return SOFTMAX(tensor, axis=normalize_axis_index(axis, tensor.ndim))
 
 
 def topk(x: Any, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
-    """The `k` largest values along an axis, descending, and their indices. Ties go to the lower."""
+    """The `k` largest of `x` along `axis`, descending, and their indices. Ties go to the lower."""
     tensor = as_tensor(x)
     axis = normalize_axis_index(axis, tensor.ndim)
     if not 0 <= k <= tensor.shape[axis]:

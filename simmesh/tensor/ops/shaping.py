@@ -111,20 +111,20 @@ def swapaxes(x: Tensor, first: int, second: int) -> Tensor:
 
 
 def squeeze(x: Any, axis: Axis = None) -> Tensor:
-    """Drop axes of length 1: those in `axis`, or all."""
+    """`x` without axes of length 1: those in `axis`, or all."""
     tensor = as_tensor(x)
     axes = tuple(axis) if isinstance(axis, Sequence) else axis
     return reshape(tensor, outline(tensor.shape).squeeze(axes).shape)
 
 
 def expand_dims(x: Any, axis: int | Sequence[int]) -> Tensor:
-    """Insert axes of length 1."""
+    """`x` with a new axis of length 1 at each place in `axis`."""
     tensor = as_tensor(x)
     return reshape(tensor, np.expand_dims(outline(tensor.shape), axis).shape)
 
 
 def concatenate(tensors: Sequence[Any], axis: int | None = 0) -> Tensor:
-    """Join tensors along an axis, which is gathered first if it is split."""
+    """Join `tensors` along `axis`, which is gathered first if it is split. None flattens them."""
     parts = [as_tensor(part) for part in tensors]
     if not parts:
         raise ValueError("there must be at least one tensor to join")
@@ -134,12 +134,12 @@ def concatenate(tensors: Sequence[Any], axis: int | None = 0) -> Tensor:
 
 
 def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
-    """Join tensors of one shape along a new axis."""
+    """Join `tensors` of one shape along a new axis, which comes at `axis`."""
     return concatenate([expand_dims(part, axis) for part in tensors], axis)
 
 
 def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """Cut an axis into equal sections, or at the given indices.
+    """Cut `x` along `axis`. `indices_or_sections` is a number of equal sections, or where to cut.
 
     An axis placed as `S1/3` splits into its three sections without communication.
     """
