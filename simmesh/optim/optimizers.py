@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from simmesh.comm.agreement import require_same_everywhere
 from simmesh.comm.blocks import map_blocks
 from simmesh.comm.device import Array
 from simmesh.comm.reductions import is_narrow
 from simmesh.optim.schedules import LinearWarmup
 from simmesh.tensor.autograd import no_grad
 from simmesh.tensor.distarray import DistArray
-from simmesh.tensor.placing import require_same_everywhere
 from simmesh.tensor.redistribute import redistribute
 from simmesh.tensor.tensor import Tensor
 
@@ -42,7 +42,8 @@ class Optimizer:
         if not self.get_lr() >= 0:
             raise ValueError(f"the learning rate is {learning_rate}, but must be 0 or more")
         self.parameters = list(dict.fromkeys(given))  # a tied parameter is updated once
-        require_same_everywhere("the optimizer", [p.value for p in self.parameters])
+        loose = [p.value.blocks.arrays[0] for p in self.parameters if p.process_mesh is None]
+        require_same_everywhere("the optimizer", loose)
         self.state: dict[Tensor, dict[str, Tensor]] = {}
 
     def get_lr(self) -> float:

@@ -21,6 +21,7 @@ from simmesh.tensor.transfer import rows_of
 
 Dims = str | int | Sequence[str | int] | None
 Loss = Callable[[Any, Any], Tensor]
+BatchLoss = Callable[[Any], Tensor]
 
 
 def shard_batch(batch: Any, mesh: ProcessMesh, dims: Dims) -> Any:
@@ -106,6 +107,7 @@ def accumulate_gradients(
     loss: Loss,
     micro_batches: int,
     weight: Callable[[Any], float] | None = None,
+    batch_loss: BatchLoss | None = None,
 ) -> float:
     """Run forward and backward on each micro-batch, and return the loss of the whole batch.
 
@@ -113,6 +115,8 @@ def accumulate_gradients(
     loss: `loss(model, micro_batch)` is a mean.
     micro_batches: how many pieces. Gradients are reduced once, after the last.
     weight: `weight(micro_batch)` is how many terms its loss averages; by default its rows.
+    batch_loss: `batch_loss(model)` is a term that is no mean over rows, such as a balance loss
+        over the whole batch. It is added last, so every backward pass waits for it, as in GPipe.
 
     >>> w = sm.to_tensor(2.0, requires_grad=True)
     >>> sm.accumulate_gradients(w, np.arange(4.0), lambda w, x: (w * x).mean(), 2)
@@ -120,36 +124,50 @@ def accumulate_gradients(
     >>> w.grad.item()
     1.5
     """
-    total, gradients = pending_gradients(model, batch, loss, micro_batches, weight)
+    total, gradients = pending_gradients(model, batch, loss, micro_batches, weight, batch_loss)
     for leaf, grad in gradients.items():
         leaf.accumulate_grad(grad)
-    return float(total)
+    return float(gathered(total.value))
 
 
 def pending_gradients(
-    model: Any, batch: Any, loss: Loss, micro_batches: int, weight: Callable[[Any], float] | None
+    model: Any,
+    batch: Any,
+    loss: Loss,
+    micro_batches: int,
+    weight: Callable[[Any], float] | None,
+    batch_loss: BatchLoss | None = None,
 ) -> tuple[Tensor, dict[Tensor, DistArray]]:
     """The loss, and each leaf's gradient in the order in which the backward pass reached it."""
     if not isinstance(micro_batches, int) or micro_batches < 1:
         raise ValueError(f"micro_batches is {micro_batches!r}, but must be 1 or more")
+    terms = _terms(model, batch, loss, micro_batches, weight)
+    if batch_loss:
+        terms = [sum(list(terms), _scalar(batch_loss(model)))]
+    values: list[Tensor] = []
+    gradients: dict[Tensor, DistArray] = {}
+    for term in terms:
+        values.append(term.detach())
+        for leaf, grad in term.leaf_gradients().items():
+            gradients[leaf] = add_gradients(gradients[leaf], grad) if leaf in gradients else grad
+    return sum(values[1:], values[0]), gradients
+
+
+def _terms(
+    model: Any, batch: Any, loss: Loss, micro_batches: int, weight: Callable[[Any], float] | None
+) -> Iterable[Tensor]:
+    """Each micro-batch's share of the loss. Its forward pass runs when it is asked for."""
     if micro_batches == 1:
-        whole = _scalar(loss(model, batch))
-        return whole.detach(), whole.leaf_gradients()
+        yield _scalar(loss(model, batch))
+        return
     parts = _cut(batch, micro_batches)
     weights = [float(_known_to_all((weight or _rows)(part))) for part in parts]
     if min(weights) < 0 or not 0 < sum(weights) < np.inf:
         raise ValueError(f"the micro-batches weigh {weights}: none may be negative, nor all 0")
-    terms: list[Tensor] = []
-    gradients: dict[Tensor, DistArray] = {}
     for part, share in zip(parts, weights, strict=True):
-        term = _scalar(loss(model, part)) * (share / sum(weights))
+        mean = _scalar(loss(model, part))
         if share:  # a mean over nothing may be NaN
-            terms.append(term.detach())
-            for leaf, grad in term.leaf_gradients().items():
-                gradients[leaf] = (
-                    add_gradients(gradients[leaf], grad) if leaf in gradients else grad
-                )
-    return sum(terms[1:], terms[0]), gradients
+            yield mean * (share / sum(weights))
 
 
 def _scalar(loss: object) -> Tensor:

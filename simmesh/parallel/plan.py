@@ -12,7 +12,7 @@ from simmesh.layout import Layout, LayoutError, Placement, ProcessMesh, R, Shard
 from simmesh.nn import Layer
 from simmesh.parallel.sharding import ShardedParameter
 from simmesh.tensor.nested import map_leaves
-from simmesh.tensor.placing import move, require_same_everywhere
+from simmesh.tensor.placing import move
 from simmesh.tensor.redistribute import redistribute
 from simmesh.tensor.tensor import Tensor
 
@@ -79,7 +79,6 @@ def put(parameter: Tensor, layout: Layout) -> None:
     """Lay a parameter out anew. It keeps its identity, so an optimizer that has it still does."""
     if isinstance(parameter, ShardedParameter) and layout != parameter.value.layout:
         raise LayoutError(f"the optimizer of {parameter} is already sharded: apply plans first")
-    require_same_everywhere("a parallel plan", [parameter.value])
     parameter.value = redistribute(parameter.value, layout)
 
 

@@ -39,9 +39,9 @@ class _SequencePlan(Plan):
         if x.ndim < 3:
             return 0 if x.ndim == 2 else None
         mesh = x.value.mesh
-        others = [
-            p for name, p in zip(mesh.dim_names, x.placements, strict=True) if name != self.mesh_dim
-        ]
+        # A dim named cp splits the sequence itself, and so says nothing of where the batch is.
+        named = zip(mesh.dim_names, x.placements, strict=True)
+        others = [p for name, p in named if name not in (self.mesh_dim, "cp")]
         return 0 if not self.need_transpose and any(p.is_shard(1) for p in others) else 1
 
     def held(self, x: Tensor) -> Placement:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
+from simmesh.comm.agreement import require_same_everywhere
 from simmesh.comm.blocks import Blocks, spread
-from simmesh.comm.device import Array, is_on_gpu, to_host
-from simmesh.comm.processes import world
+from simmesh.comm.device import Array, is_on_gpu
 from simmesh.comm.reductions import is_float
 from simmesh.layout import NO_MESH, Layout, LayoutError, PlacementsLike, ProcessMesh, as_mesh
 from simmesh.tensor.distarray import DistArray
@@ -53,7 +51,6 @@ def shard_tensor(
     if data.node is not None:
         return reshard(data, mesh, placements)
     layout = Layout(as_mesh(mesh), placements, data.shape)
-    require_same_everywhere("shard_tensor", [data.value])
     return _leaf(redistribute(data.value, layout), requires_grad or data.requires_grad)
 
 
@@ -137,30 +134,3 @@ def _leaf(value: DistArray, requires_grad: bool) -> Tensor:
     tensor = Tensor(value)
     tensor.requires_grad = bool(requires_grad)
     return tensor
-
-
-def require_same_everywhere(what: str, values: Iterable[DistArray | Array]) -> None:
-    """Each process has its own copy of data without a mesh, and the copies must be one."""
-    here = world()
-    if here.size == 1 and not here.inside_rank:
-        return
-    loose = [
-        value.blocks.arrays[0] if isinstance(value, DistArray) else value
-        for value in values
-        if not isinstance(value, DistArray) or value.mesh is NO_MESH
-    ]
-    mine = [(array.shape, array.dtype.name, _checksum(array)) for array in loose]
-    everyone = here.allgather((what,), mine) if loose else []
-    for process, theirs in enumerate(everyone):
-        if theirs != everyone[0]:
-            raise ValueError(
-                f"{what} got different data on process 0 and process {process}. Every process "
-                "runs the whole script, so seed its random numbers, and draw them on all"
-            )
-
-
-def _checksum(array: Array) -> int:
-    host = to_host(array)
-    if host.dtype.char in "gG":  # a long double has padding bytes, which hold anything
-        host = host.astype(complex)
-    return zlib.crc32(np.ascontiguousarray(host).reshape(-1).view(np.uint8).data)

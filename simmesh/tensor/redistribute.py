@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from simmesh.comm import along, collectives, tracing
+from simmesh.comm.agreement import require_same_everywhere
 from simmesh.comm.blocks import Blocks, spread
 from simmesh.comm.device import to_gpu
 from simmesh.layout import NO_MESH, Layout, Partial, Placement, Replicate, Shard, planner
@@ -87,6 +88,7 @@ def _change_mesh(value: DistArray, target: Layout) -> DistArray:
     """The value on the target's mesh, where at most steps that move no data are left to do."""
     source = value.layout
     if source.mesh is NO_MESH:
+        require_same_everywhere(f"the mesh {target.mesh}", value.blocks.arrays)
         everywhere = spread(target.mesh, 0)
         blocks = Blocks(everywhere, value.blocks.arrays * len(everywhere.positions))
         return value.holding(Layout.replicated(target.mesh, source.shape), blocks)
