@@ -6,6 +6,10 @@ MPIRUN := MPIEXEC_TIMEOUT=1800 $(BIN)/mpirun -n 4
 # With this set, each pytest that the tests start would rewrite Hypothesis's assertions again.
 unexport PYTHONDONTWRITEBYTECODE
 
+# Open MPI on loopback, with more processes than cores, and as root in a container.
+OPEN_MPI := OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_btl=self,sm \
+	OMPI_MCA_pml=ob1 PRTE_MCA_prte_if_include=lo PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+
 .PHONY: verify test lint stacks bench gpu
 
 verify: .venv/.mpi
@@ -22,7 +26,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 # Live PyTorch, JAX and Paddle, and simmesh as users install it.
-stacks: .venv-stacks/.stacks
+stacks: .venv-stacks/.stacks .venv-openmpi/.openmpi
+	$(OPEN_MPI) .venv-openmpi/bin/pytest -q tests/comm
 	OPENBLAS_NUM_THREADS=1 $(STACKS)/python -m pytest -q tests/stacks tests/docs
 
 bench: .venv-stacks/.stacks
@@ -34,7 +39,7 @@ gpu:
 	PYTHONPATH=. $(PYTHON) benchmarks/routing_gpu.py
 
 # The stamp .venv/.dev says that .venv has the extra "dev".
-.venv/.mpi .venv/.dev .venv-stacks/.stacks: setup.cfg
+.venv/.mpi .venv/.dev .venv-stacks/.stacks .venv-openmpi/.openmpi: setup.cfg
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable '.[$(subst .,,$(@F))]'
 	$(@D)/bin/python -m compileall -q simmesh kernels_cupy

@@ -16,7 +16,6 @@ from simmesh.comm import launcher
 from simmesh.comm.processes import (
     Call,
     ProcessError,
-    describe_mismatch,
     has_started,
     timeout,
     world,
@@ -46,12 +45,12 @@ def settle(depth: int, doing: str, outcome: Any, wait: float | None = None) -> l
     if here.size == 1:
         return [outcome]
     while True:
-        calls, inbox = here.round(doing, [_Settled(depth, outcome)] * here.size, wait or timeout())
+        difference, inbox = here.roll_call(doing, _Settled(depth, outcome), wait or timeout())
         depths = [message.depth if isinstance(message, _Settled) else math.inf for message in inbox]
         if set(depths) == {depth}:
             here.out_of_step = None
             return [message.outcome for message in inbox]
-        here.out_of_step = describe_mismatch(calls)
+        here.out_of_step = difference
         if min(depths) < depth:
             raise ProcessError(here.out_of_step)
 
@@ -131,13 +130,17 @@ def _leave() -> None:
             return
         # The others may be waiting for MPI to start. If they never start it, the alarm ends us.
         signal.alarm(int(_GRACE_SECONDS))
-        world()
-        signal.alarm(0)
+        try:
+            world()
+        except launcher.LauncherError:
+            return  # the script has its own error to tell
+        finally:
+            signal.alarm(0)
     if error is None:
         settle(SCRIPT, "has exited", None, wait=math.inf)
     else:
         settle(SCRIPT, summary(error), None, wait=min(_GRACE_SECONDS, timeout()))
 
 
-if (launcher.launched_size() or 1) > 1:
+if launcher.is_launched():
     atexit.register(_leave)

@@ -1,23 +1,24 @@
 """The processes of a job. Rank `r` lives in process `r % size`.
 
-Processes talk in rounds: each sends every other one message, labelled with the call that it is
-in. So when one has raised, left or entered another call, all learn of it in the same round.
+Every process makes the same calls, and counts them. In a call it exchanges one letter with each of
+its partners, and the letter says which call that is. A letter that does not fit starts a roll call,
+in which all say what they have been doing. So none is left waiting, and the error names the calls.
 """
 
 from __future__ import annotations
 
 import os
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 from simmesh.comm import launcher
+from simmesh.comm.post import Post
 
-_TAG = 29_549
 DEFAULT_TIMEOUT = 600.0
+_REMEMBERED_CALLS = 1000
 
 # The words that name a call. They are only turned into text when there is a process to tell.
 Call = tuple[object, ...]
@@ -27,72 +28,118 @@ class ProcessError(RuntimeError):
     """The processes are out of step: one raised or left, or they entered different calls."""
 
 
+class _Letter(NamedTuple):
+    number: int  # of the sender's call, since the last roll call
+    checksum: int  # of the words of all those calls
+    content: Any
+    history: dict[int, str] | None = None  # in a roll call: its latest calls, by number
+
+
 class World:
     """This process's view of the job. Without a communicator it is a job of one."""
 
     def __init__(self, mpi: Any = None) -> None:
-        self._mpi = mpi
         self.size: int = mpi.size if mpi else 1
         self.index: int = mpi.rank if mpi else 0
         self.out_of_step: str | None = None
         self.inside_rank = False
-        self._crowded = self.size > (os.cpu_count() or 1)
+        self._others = [process for process in range(self.size) if process != self.index]
+        if mpi:
+            self._post = Post(mpi)
+            self._start_counting()
 
-    def exchange(self, call: Call, outbox: Sequence[Any]) -> list[Any]:
-        """Send `outbox[p]` to each process `p`, and return what each sent here."""
+    def exchange(
+        self, call: Call, outbox: Sequence[Any], partners: Collection[int] | None = None
+    ) -> list[Any]:
+        """Send `outbox[p]` to each process `p`, and return what each sent here.
+
+        With `partners`, only those are sent to, and the others' entries come back as they are.
+        Each of them must name this process too.
+        """
         if self.inside_rank:
             raise ValueError(
                 f"{call[0]} needs other ranks, but a local_map function sees only its own rank's "
                 "blocks: pass the tensor as an argument, or reshard outside"
             )
+        inbox = list(outbox)
         if self.size == 1:
-            return [outbox[0]]
+            return inbox
         if self.out_of_step:
             raise ProcessError(self.out_of_step)
-        calls, inbox = self.round("is in " + " ".join(map(str, call)), outbox, timeout())
-        if len(set(calls)) > 1:
-            self.out_of_step = describe_mismatch(calls)
+        partners = self._others if partners is None else partners
+        post, queues = self._post, self._post.queues
+        self._enter("is in " + " ".join(map(str, call)))
+        for process in partners:
+            post.send(process, _Letter(self._number, self._checksum, outbox[process]))
+        self._wait_for(partners, timeout(), lambda: self._has_misfit(partners))
+        if self._has_misfit(partners):
+            self.out_of_step, _ = self.roll_call(None, None, timeout())
             raise ProcessError(self.out_of_step)
+        for process in partners:
+            inbox[process] = queues[process].popleft().content
         return inbox
 
     def allgather(self, call: Call, value: Any) -> list[Any]:
         return self.exchange(call, [value] * self.size)
 
-    def round(self, call: str, outbox: Sequence[Any], wait: float) -> tuple[list[str], list[Any]]:
-        """One message each way with every process: what each is doing, and what it sent."""
-        others = [p for p in range(self.size) if p != self.index]
-        sends = [self._mpi.isend((call, outbox[p]), p, _TAG) for p in others]
-        received = {self.index: (call, outbox[self.index])}
-        for process in others:
-            if not self._poll(partial(self._mpi.iprobe, process, _TAG), wait):
-                self.abort(
-                    f"process {self.index} {call}, and process {process} has not answered in "
-                    f"{wait:g} s. If it is only slow, raise SIMMESH_TIMEOUT"
-                )
-            received[process] = self._mpi.recv(source=process, tag=_TAG)
-        if not self._poll(lambda: sends[0].testall(sends)[0], wait):
-            self.abort(f"process {self.index} {call}, and its messages are not being received")
-        calls, inbox = zip(*(received[p] for p in range(self.size)), strict=True)
-        return list(calls), list(inbox)
+    def roll_call(self, doing: str | None, content: Any, wait: float) -> tuple[str, list[Any]]:
+        """Hear from every process, whatever call it is in, and start counting afresh.
 
-    def _poll(self, ready: Callable[[], bool], wait: float) -> bool:
-        """Wait without MPI's busy loop, which starves the others when they share a core."""
-        start = time.monotonic()
-        while not (ready() or ready()):  # the first call may only let a message in
-            waited = time.monotonic() - start
-            if waited > wait:
-                return False
-            if waited > (0.003 if self._crowded else 0.1):
-                time.sleep(min(waited / 16, 0.01))
-            elif self._crowded:
-                os.sched_yield()
-        return True
+        Returns where their calls first differ, as an error's text, and what each one sent.
+        """
+        if doing:
+            self._enter(doing)
+        mine = _Letter(self._number, self._checksum, content, dict(self._history))
+        queues = self._post.queues
+        for process in self._others:
+            self._post.send(process, mine)
 
-    def abort(self, message: str) -> NoReturn:
-        print(f"simmesh: {message}", file=sys.__stderr__, flush=True)
-        time.sleep(0.2)  # the launcher drops output that it has not yet passed on
-        self._mpi.Abort(1)
-        raise SystemExit(1)
+        def discard_letters() -> bool:
+            for queue in queues:
+                while queue and queue[0].history is None:
+                    queue.popleft()
+            return False
+
+        self._wait_for(self._others, wait, discard_letters)
+        answers = [mine if p == self.index else queues[p].popleft() for p in range(self.size)]
+        self._start_counting()
+        return _describe([answer.history or {} for answer in answers]), [a.content for a in answers]
+
+    def _start_counting(self) -> None:
+        self._number = self._checksum = 0
+        self._history: deque[tuple[int, str]] = deque(maxlen=_REMEMBERED_CALLS)
+
+    def _enter(self, doing: str) -> None:
+        self._number += 1
+        self._checksum = zlib.crc32(doing.encode(errors="replace"), self._checksum)
+        self._history.append((self._number, doing))
+
+    def _has_misfit(self, partners: Collection[int]) -> bool:
+        """A partner's letter must be for this very call, and anyone else's for a later one."""
+        for process, queue in enumerate(self._post.queues):
+            if queue and process in partners:
+                letter = queue[0]
+                if letter.history or letter[:2] != (self._number, self._checksum):
+                    return True
+            elif queue and queue[0].number <= self._number:
+                return True
+        return False
+
+    def _wait_for(
+        self, processes: Collection[int], seconds: float, give_up: Callable[[], bool]
+    ) -> None:
+        """Until each has a letter here and ours are gone, or `give_up()`. Or else end the job."""
+        post = self._post
+
+        def silent() -> list[int]:
+            return [process for process in processes if not post.queues[process]]
+
+        if not post.wait(lambda: give_up() or (not silent() and post.all_sent()), seconds):
+            post.abort(
+                f"process {self.index} {self._history[-1][1]}, and process "
+                f"{min(silent() or processes)} has not answered in {seconds:g} s. "
+                "If it is only slow, raise SIMMESH_TIMEOUT"
+            )
 
 
 def timeout() -> float:
@@ -104,7 +151,12 @@ def timeout() -> float:
         raise ValueError(f"SIMMESH_TIMEOUT must be a number of seconds, not {text!r}") from None
 
 
-def describe_mismatch(calls: Sequence[str]) -> str:
+def _describe(histories: Sequence[dict[int, str]]) -> str:
+    """What each process did in the first call in which they differ."""
+    shared = sorted(set.intersection(*map(set, histories)))
+    rounds = ([history[number] for history in histories] for number in shared)
+    latest = [history[max(history)] for history in histories]
+    calls = next((calls for calls in rounds if len(set(calls)) > 1), latest)
     lines = ["the processes are out of step; every process must make the same calls:"]
     for call in dict.fromkeys(calls):
         who = ", ".join(str(p) for p, other in enumerate(calls) if other == call)
@@ -119,12 +171,19 @@ def world() -> World:
     """The job that this process belongs to. The first call starts MPI, under a launcher only."""
     global _current
     if _current is None:
-        size = launcher.launched_size() or 1
-        _current = World(
-            launcher.start_mpi(size, min(max(timeout(), 30), 1e6)) if size > 1 else None
-        )
+        wait = min(max(timeout(), 30), 1e6)
+        _current = World(launcher.start_mpi(wait) if launcher.is_launched() else None)
         launcher.use_one_blas_thread()
     return _current
+
+
+def _forget_world() -> None:
+    global _current
+    _current = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_world)  # a child is a job of its own
 
 
 def has_started() -> bool:

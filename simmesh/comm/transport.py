@@ -23,8 +23,13 @@ def c_order(array: Array) -> Array:
     return array.ravel().reshape(array.shape)
 
 
-def fetch(call: Call, blocks: Blocks, wants: Sequence[Sequence[Want]]) -> list[Array]:
-    """Bring each process `p` the parts `wants[p]`, and return this process's, in that order."""
+def fetch(
+    call: Call, blocks: Blocks, wants: Sequence[Sequence[Want]], everyone: bool = False
+) -> list[Array]:
+    """Bring each process `p` the parts `wants[p]`, and return this process's, in that order.
+
+    Only processes with a part to pass hear from each other, unless `everyone` is to.
+    """
     spread, here = blocks.spread, blocks.spread.world
     arrays, slots, block_at = blocks.arrays, spread.slots, spread.block_at
     home = spread.process_of
@@ -39,7 +44,10 @@ def fetch(call: Call, blocks: Blocks, wants: Sequence[Sequence[Want]]) -> list[A
         else []
         for process, theirs in enumerate(wants)
     ]
-    inbox = [map(_unpack, parcel) for parcel in here.exchange(call, outbox)]
+    partners = {home[position] for position, _ in wants[here.index]} - {here.index}
+    partners |= {process for process, parcel in enumerate(outbox) if parcel}
+    parcels = here.exchange(call, outbox, None if everyone else partners)
+    inbox = [map(_unpack, parcel) for parcel in parcels]
     return [
         cut(position, part) if home[position] == here.index else next(inbox[home[position]])
         for position, part in wants[here.index]
@@ -62,7 +70,9 @@ def look(call: Call, blocks: Blocks, positions: Sequence[int]) -> list[Array]:
     spread = blocks.spread
     lacking = [[p for p in positions if spread.block_at[p] not in held] for held in spread.held_by]
     wants: list[list[Want]] = [[(position, None) for position in theirs] for theirs in lacking]
-    received = dict(zip(lacking[spread.world.index], fetch(call, blocks, wants), strict=True))
+    # A value is about to be used, so this is where all must be seen to be in step.
+    parts = fetch(call, blocks, wants, everyone=True)
+    received = dict(zip(lacking[spread.world.index], parts, strict=True))
     return [received[p] if p in received else blocks.at(p) for p in positions]
 
 

@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import pickle
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
+from hypothesis.control import current_build_context
 
 from simmesh.comm.failures import together
 from simmesh.comm.processes import ProcessError, world
-from simmesh.tensor import random
+from simmesh.testing.randomness import get_states, set_states
 
 
 def stop_the_clock() -> None:
@@ -58,17 +61,17 @@ def sharing_examples(handle: Any, fixtures: set[str]) -> Iterator[None]:
 
 def _lead(fixtures: set[str], test: Callable[..., None], args: Any, kwargs: dict[str, Any]) -> None:
     drawn = {name: value for name, value in kwargs.items() if name not in fixtures}
-    data = {name: _SharedData(v) for name, v in drawn.items() if isinstance(v, st.DataObject)}
-    _from_leader((drawn | dict.fromkeys(data, _SharedData(None)), random.forked()))
+    drawn, _ = _from_leader((drawn, get_states()))
     with together("the example"):
-        test(*args, **kwargs | data)
+        test(*args, **kwargs | drawn)
 
 
 def _follow(test: Callable[..., None], args: Any, kwargs: dict[str, Any]) -> None:
     # This runs inside the follower's own first example, where assume() and note() work.
     while (example := _from_leader(None)) is not None:
-        drawn, stream = example
-        random.go_on_from(stream)
+        drawn, states = example
+        set_states(states)
+        current_build_context().data.target_observations.clear()  # or target() refuses a second
         try:
             with together("the example"):
                 test(*args, **kwargs | drawn)
@@ -89,10 +92,41 @@ class _SharedData:
         return _from_leader(self._data and self._data.draw(strategy, label))
 
 
+class _Pickler(pickle.Pickler):
+    """Puts stand-ins for what goes on drawing from Hypothesis while the test runs."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.live: list[Any] = []
+
+    def persistent_id(self, value: Any) -> tuple[int, int | None] | None:
+        is_random = isinstance(value, random.Random) and "hypothesis" in type(value).__module__
+        if not is_random and not isinstance(value, st.DataObject):
+            return None
+        self.live.append(value)
+        return len(self.live) - 1, value.getrandbits(64) if is_random else None
+
+
+class _Unpickler(pickle.Unpickler):
+    """Only the leader has the `live` objects."""
+
+    def __init__(self, message: bytes, live: list[Any]) -> None:
+        super().__init__(io.BytesIO(message))
+        self.live = live
+
+    def persistent_load(self, key: tuple[int, int | None]) -> Any:
+        index, seed = key
+        if seed is not None:
+            return random.Random(seed)
+        return _SharedData(self.live[index] if self.live else None)
+
+
 def _from_leader(value: Any) -> Any:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
     try:
-        message = pickle.dumps(value)
+        pickler.dump(value)
     except Exception as error:
         raise TypeError(f"an example must pickle, to reach the other processes: {error}") from None
-    received = world().allgather(("Hypothesis's next draw",), message)[0]
-    return pickle.loads(received) if world().index else value
+    received = world().allgather(("Hypothesis's next draw",), file.getvalue())[0]
+    return _Unpickler(received, pickler.live).load() if world().index or pickler.live else value

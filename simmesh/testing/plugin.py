@@ -8,6 +8,7 @@ with that process's traceback, and the run goes on. Without a launcher the plugi
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Generator
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ import pytest
 from simmesh.comm import launcher
 from simmesh.comm.failures import TEST_PHASE, TEST_SESSION, settle, summary
 from simmesh.comm.processes import ProcessError, alone, world
-from simmesh.tensor import random
+from simmesh.testing.randomness import get_states, set_states
 
 _SOLO = "one_process"
 
@@ -48,21 +49,32 @@ class _AcrossProcesses:
         return f"simmesh: {world().size} MPI processes"
 
     def pytest_sessionstart(self) -> None:
+        set_states(_settle("is starting its tests", get_states())[0])
         if "hypothesis" in sys.modules:
             from simmesh.testing.lead import stop_the_clock
 
             stop_the_clock()
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        """All run process 0's tests in its order, which a set of parameters could upset."""
-        shared = {item.nodeid: item for item in items if not item.get_closest_marker(_SOLO)}
-        collected = _settle("has collected its tests", list(shared))
-        for process, theirs in enumerate(collected):
-            if lacking := set(collected[0]) - set(theirs):
-                raise pytest.UsageError(f"process {process} did not collect {min(lacking)}")
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        """All run the tests that process 0 has selected, in its order."""
+        by_id = {item.nodeid: item for item in items}
+        by_case: dict[str, list[pytest.Item]] = {}
+        for item in items:
+            by_case.setdefault(_case_of(item), []).append(item)
+        yield
+        shared = [(i.nodeid, _case_of(i)) for i in items if not i.get_closest_marker(_SOLO)]
+        wanted = _settle("has collected its tests", shared)[0]
+        # Parameters from a set come in another order here, so `case0` may be another case.
+        own = [
+            by_case[case].pop(0) if by_case.get(case) else by_id.get(id_) for id_, case in wanted
+        ]
+        lacking = [id_ for (id_, _), item in zip(wanted, own, strict=True) if item is None]
+        for process, theirs in enumerate(_settle("has matched its tests", lacking)):
+            if theirs:
+                raise pytest.UsageError(f"process {process} did not collect {theirs[0]}")
         if world().index:
-            items[:] = [shared[nodeid] for nodeid in collected[0]]
+            items[:] = filter(None, own)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -70,7 +82,7 @@ class _AcrossProcesses:
             with alone():
                 return (yield)
         # A test that failed on one process, or ran on one, has left the random streams apart.
-        random.go_on_from(_settle(f"is starting {item.nodeid}", random.forked())[0])
+        set_states(_settle(f"is starting {item.nodeid}", get_states())[0])
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -111,6 +123,12 @@ class _AcrossProcesses:
 
     def pytest_sessionfinish(self) -> None:
         settle(TEST_SESSION, "has finished its tests", None)
+
+
+def _case_of(item: pytest.Item) -> str:
+    """A test's name and the values of its parameters, without the addresses in their reprs."""
+    parameters = repr(item.callspec.params) if hasattr(item, "callspec") else ""
+    return item.nodeid.partition("[")[0] + re.sub(r" at 0x\w+", "", parameters)
 
 
 def _settle(doing: str, outcome: Any) -> list[Any]:

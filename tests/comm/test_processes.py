@@ -63,9 +63,31 @@ def test_large_sums_keep_their_bits_and_mpi_starts_only_under_a_launcher():
         ),
         ("me == 1 and time.sleep(50)\nt.numpy()", ["process 1 has not answered in 1 s"]),
         ("sm.shard_tensor([me], 'x=3', 'R')", ["different data", "seed"]),
+        ("t * (1.0 + me)", ["the mesh x=3 got different data"]),
+        (
+            "pair = sm.shard_tensor(np.ones(2), 'x=2', 'S0')\n"
+            "sm.reshard(pair, 'x=2', 'R' if me < 2 else 'S0/2')\nt.numpy()",
+            ["process 0, 1 is in all_gather", "process 2 is in all_to_all"],
+        ),
+        (
+            "meshes = ['x=2 [0,1]', 'x=2 [1,2]', 'x=2 [2,0]']\n"
+            "pairs = [sm.shard_tensor(np.ones(2), mesh, 'S0') for mesh in meshes]\n"
+            "sm.unshard_dtensor(pairs[me])",
+            [f"process {p} is in all_gather" for p in range(3)],
+        ),
         ("sm.seed(me)\nsm.optim.SGD(1, sm.nn.Linear(2, 2).parameters())", ["different data"]),
     ],
-    ids=["raises", "leaves", "another collective", "stuck", "unseeded data", "unseeded weights"],
+    ids=[
+        "raises",
+        "leaves",
+        "another collective",
+        "stuck",
+        "unseeded data",
+        "another operand",
+        "a bystander differs",
+        "a ring of waits",
+        "unseeded weights",
+    ],
 )
 def test_nothing_hangs(source, messages):
     done = script(source, SIMMESH_TIMEOUT="1" if "sleep" in source else "30")
@@ -73,10 +95,55 @@ def test_nothing_hangs(source, messages):
     assert all(message in done.stderr for message in messages), done.stderr
 
 
+def test_a_collective_does_not_wait_for_a_process_that_takes_no_part(tmp_path):
+    source = f"""
+    from pathlib import Path
+    pair, flag = sm.shard_tensor(np.arange(2), "x=2", "S0"), Path({str(tmp_path)!r}, "done")
+    while me == 2 and not flag.exists():
+        time.sleep(0.01)
+    whole = sm.reshard(pair, "x=2", "R")
+    flag.touch()
+    assert whole.numpy().tolist() == [0, 1]
+    """
+    done = script(source, SIMMESH_TIMEOUT="20")
+    assert done.returncode == 0, done.stderr
+
+
+def test_children_are_jobs_of_their_own_and_a_users_receive_gets_the_users_message():
+    source = """
+    import multiprocessing, subprocess
+    from mpi4py import MPI
+
+    request = MPI.COMM_WORLD.irecv(source=1 - me)
+    if me == 0:
+        child = "import simmesh as sm; print(sm.process_count())"
+        assert subprocess.check_output([sys.executable, "-c", child]) == b"1\\n"
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply(sm.process_count) == 1
+    assert t.sum().item() == 16
+    MPI.COMM_WORLD.send("mine", 1 - me)
+    assert request.wait() == "mine"
+    """
+    done = script(source, processes=2)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "joins"),
+    [
+        ({"PMIX_RANK": "1"}, True),
+        ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4"}, True),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, False),  # a batch script is one process
+    ],
+)
+def test_several_processes_never_run_as_jobs_of_one(variables, joins):
+    """No MPI job stands behind these variables, so an attempt to join one must fail."""
+    done = launch("-c", "import simmesh as sm; print(sm.process_count())", **variables)
+    assert (done.returncode != 0, done.stdout) == (joins, "" if joins else "1\n")
+
+
 def test_a_process_that_fails_before_mpi_starts_ends_the_job():
-    source = (
-        "import os, simmesh as sm\nassert os.environ['PMI_RANK'] == '0', 'early'\nsm.to_tensor(1)"
-    )
+    source = "import simmesh as sm\nassert sm.comm.launcher.launched_rank() == 0, 'early'\nsm.to_tensor(1)"
     done = launch("-c", source, processes=2)
     assert done.returncode not in (0, 124) and "early" in done.stderr
 
@@ -101,8 +168,8 @@ def test_a_scenario_that_raises_on_one_process_is_one_message(tmp_path):
 
 
 USERS_TESTS = """
-import numpy as np, pytest
-from hypothesis import assume, given, note, settings, strategies as st
+import random, numpy as np, pytest
+from hypothesis import assume, given, note, settings, target, strategies as st
 import simmesh as sm
 
 settings.register_profile("few", max_examples=20, derandomize=True, database=None)
@@ -133,6 +200,16 @@ def test_goes_on(word, data):
     note(n)
     assume(n != 3 or sm.process_index() != 1)
     assert total(n) == sum(range(n))
+
+@pytest.mark.parametrize("case", list({(a, b, None) for a in "xyz" for b in "uv"}))
+def test_a_set_and_the_global_generators(case):
+    sm.shard_tensor([ord(case[0]), ord(case[1]), random.random(), np.random.rand()], "x=3", "R")
+
+@given(st.tuples(st.randoms(), st.data()), st.random_module())
+def test_live_draws(live, _):
+    n = live[0].randint(0, 9) + live[1].draw(st.randoms()).randint(0, 9)
+    target(n)
+    sm.shard_tensor([n, np.random.rand()], "x=3", "R")
 """
 
 
@@ -140,7 +217,7 @@ def test_the_plugin_shrinks_reports_once_and_goes_on(tmp_path):
     (tmp_path / "test_user.py").write_text(USERS_TESTS)
     arguments = ["-m", "pytest", "-p", "simmesh.testing.plugin", "-q"]
     done = launch(*arguments, processes=3, cwd=tmp_path)
-    assert done.returncode == 1 and done.stdout.count("2 failed, 3 passed, 1 error") == 1
+    assert done.returncode == 1 and done.stdout.count("2 failed, 10 passed, 1 error") == 1
     for evidence in (
         "n=41",
         "process 2",
@@ -151,4 +228,4 @@ def test_the_plugin_shrinks_reports_once_and_goes_on(tmp_path):
     ):
         assert evidence in done.stdout
     done = launch(*arguments, "-x", "-k", "plain or goes_on", processes=2, cwd=tmp_path)
-    assert done.returncode == 1 and "1 failed, 2 deselected" in done.stdout
+    assert done.returncode == 1 and "1 failed, 9 deselected" in done.stdout
