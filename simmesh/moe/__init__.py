@@ -1,10 +1,11 @@
 """Mixture of Experts: routing ops on plain arrays, gates, and MoELayer."""
 
 from simmesh.moe.clipping import ClipGradForMOEByGlobalNorm
-from simmesh.moe.gates import GShardGate, NaiveGate, SwitchGate, TopKGate
+from simmesh.moe.gates import GShardGate, NaiveGate, SwitchGate
 from simmesh.moe.layer import MoELayer
 from simmesh.moe.legality import is_legal, why_illegal
 from simmesh.moe.record import Routing
+from simmesh.moe.router import TopKGate
 from simmesh.moe.routing import (
     assign_pos,
     combine,
