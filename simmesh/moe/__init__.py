@@ -1,11 +1,12 @@
 """Mixture of Experts: routing ops on plain arrays, gates, and MoELayer."""
 
+from simmesh.moe.balance import pooled_balance_loss
 from simmesh.moe.clipping import ClipGradForMOEByGlobalNorm
 from simmesh.moe.gates import GShardGate, NaiveGate, SwitchGate
 from simmesh.moe.layer import MoELayer
 from simmesh.moe.legality import is_legal, why_illegal
 from simmesh.moe.record import Routing
-from simmesh.moe.router import TopKGate
+from simmesh.moe.router import TopKGate, update_selection_biases
 from simmesh.moe.routing import (
     assign_pos,
     combine,
@@ -18,6 +19,8 @@ from simmesh.moe.routing import (
     prune_gate_by_capacity,
     random_routing,
     topk,
+    topk_gate,
+    topk_gate_grad,
     topk_grad,
 )
 from simmesh.moe.scatter import global_gather, global_scatter
@@ -41,9 +44,13 @@ __all__ = [
     "number_count",
     "permute",
     "permute_grad",
+    "pooled_balance_loss",
     "prune_gate_by_capacity",
     "random_routing",
     "topk",
+    "topk_gate",
+    "topk_gate_grad",
     "topk_grad",
+    "update_selection_biases",
     "why_illegal",
 ]

@@ -15,13 +15,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kernels_cupy.checks import valid_scores
-from simmesh.layout import Layout, R, Shape
+from simmesh.comm.processes import world
+from simmesh.layout import NO_MESH, Layout, R, Shape
 from simmesh.moe.balance import balance_loss
 from simmesh.moe.capacity import drop_by_position
 from simmesh.moe.kernels import BASIS, RANDOM_ROUTING, SCORES_OF, TOP_EXPERTS
 from simmesh.moe.segments import Table, group_sizes
 from simmesh.nn import Layer, Linear
 from simmesh.tensor import random
+from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.ops.reducing import softmax
 from simmesh.tensor.placing import move
 from simmesh.tensor.tensor import Tensor, as_tensor
@@ -31,6 +33,11 @@ class NaiveGate(Layer):
     """The top-k of a linear map. The weights are the raw logits, as in Paddle.
 
     A gate returns (weights, experts), each [..., topk], with -1 for a dropped slot.
+
+    d_model: the width of a token.
+    num_expert, world_size: there are `num_expert` experts for each of `world_size` token groups.
+    topk: how many experts a token goes to.
+    bias, dtype: those of the linear map.
     """
 
     def __init__(
@@ -80,8 +87,8 @@ class NaiveGate(Layer):
     def basis(self, scores: Tensor) -> Tensor:
         """The numbers that a discrete choice is made from."""
         scores = scores.detach()
-        if (scores != scores).sum().item():
-            valid_scores("the gate's scores", scores.numpy())
+        if _has_nan(scores.value):
+            valid_scores("the gate's scores", scores.numpy())  # raises, with the token's index
         return BASIS(scores)
 
     def choose(self, basis: Tensor) -> Tensor:
@@ -95,6 +102,14 @@ class NaiveGate(Layer):
     def _owners_tokens(self, ids: Tensor) -> Table:
         """For each expert, how many tokens its owner's group has."""
         return np.repeat(group_sizes(ids.size // self.top_k, self.world_size), self.num_expert)
+
+
+def _has_nan(value: DistArray) -> bool:
+    """Each process searches its own blocks, and all learn the answer, so that all can raise."""
+    found = any((block != block).any() for block in value.blocks.arrays)
+    if value.mesh is NO_MESH:
+        return found
+    return any(world().allgather(("the search for NaN in", value), found))
 
 
 class _LastCall:
@@ -121,7 +136,14 @@ class _CappedGate(NaiveGate):
 
 
 class GShardGate(_CappedGate):
-    """Top-2 under a capacity. A second choice is then dropped where 2 * logit < a uniform draw."""
+    """Top-2 under a capacity, as in Paddle.
+
+    d_model, num_expert, world_size, dtype: as in NaiveGate.
+    topk: must be 2.
+    capacity: an expert's slots for each token of its owner's group, in training and in evaluation.
+    random_routing: drop a second choice where twice its logit is below a uniform draw.
+    group: Paddle's process group, which is not needed here.
+    """
 
     def __init__(
         self,
@@ -157,7 +179,13 @@ class GShardGate(_CappedGate):
 
 
 class SwitchGate(_CappedGate):
-    """Top-1 of a softmax under a capacity. Training adds U[1 - eps, 1 + eps) to the logits."""
+    """Top-1 of a softmax under a capacity, as in Paddle.
+
+    d_model, num_expert, world_size, dtype: as in NaiveGate.
+    topk: must be 1.
+    switch_eps: training adds a uniform draw from [1 - eps, 1 + eps) to each logit.
+    capacity, group: as in GShardGate.
+    """
 
     def __init__(
         self,
@@ -191,4 +219,5 @@ class SwitchGate(_CappedGate):
 
 
 def whole_slots(amount: np.ndarray) -> Table:
+    """A capacity, rounded up."""
     return np.array(np.ceil(np.minimum(amount, 2.0**62)), np.int64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,16 @@ def _top_experts_signature(shape: Shape, k: int) -> Signature:
     return Signature(f"{tokens}_->{tokens}_", shape=(*shape[:-1], k))
 
 
-def _ids(*_: np.dtype, **__: int) -> np.dtype:
+def _gate_choice(logits: Array, bias: Array | None = None, **options: Any) -> Array:
+    return ops_for(logits).topk_gate(logits, bias=bias, **options)[1]
+
+
+def _gate_choice_signature(shape: Shape, *bias: Shape, k: int, **_: Any) -> Signature:
+    tokens = letters(len(shape) - 1)
+    return Signature(f"{tokens}_{',_' * len(bias)}->{tokens}_", shape=(*shape[:-1], k))
+
+
+def _ids(*_: np.dtype, **__: Any) -> np.dtype:
     return np.dtype(np.int64)
 
 
@@ -39,6 +49,16 @@ def _ids(*_: np.dtype, **__: int) -> np.dtype:
 BASIS = Op("basis", lambda x: x, (), "...->...", dtype=lambda dtype: dtype)
 TOP_EXPERTS = Op(
     "top_experts", lambda x, k: ops_for(x).topk(x, k)[1], (), _top_experts_signature, dtype=_ids
+)
+# The fused gate's experts, from logits and perhaps a bias. Its weights are left to SCORES_OF.
+GATE_CHOICE = Op("gate_choice", _gate_choice, (), _gate_choice_signature, dtype=_ids)
+# How many slots name each expert. Where the tokens are split, each rank's count is a term of it.
+COUNT_SLOTS = Op(
+    "count_slots",
+    lambda ids, n_expert: ops_for(ids).number_count(ids, n_expert),
+    (),
+    lambda shape, n_expert: Signature(f"{letters(len(shape))}->_", shape=(n_expert,)),
+    dtype=_ids,
 )
 SCORES_OF = Op(
     "scores_of",
