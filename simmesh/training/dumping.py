@@ -3,36 +3,36 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from simmesh.comm.processes import world
 from simmesh.compare.tiling import holders_mesh
 from simmesh.formats.dump import write_dump
 from simmesh.layout import ProcessMesh
 from simmesh.tensor import Tensor
-from simmesh.tensor.nested import dotted
 from simmesh.tensor.placing import to_tensor
 from simmesh.training.judge import Pair, on_mesh, whole
+from simmesh.training.scenario import Scenario
 
 
 def dump_step(
-    folder: str | os.PathLike[str],
-    pairs: Sequence[Pair],
-    mesh: ProcessMesh,
-    export: Callable[[str, Tensor], tuple[str, Tensor]] | None,
+    folder: str | os.PathLike[str], pairs: Sequence[Pair], mesh: ProcessMesh, scenario: Scenario
 ) -> None:
-    export = export or (lambda name, tensor: (name, tensor))
-    references, pieces, placements, routes = {}, {}, {}, {}
-    for pair in pairs:
-        name, reference = export(pair.name, pair.reference.detach())
-        references[name] = whole(reference)
-        if pair.parallel is not None:
-            parallel = _within(mesh, export(pair.name, pair.parallel.detach())[1])
-            pieces[name], placements[name] = parallel.locals(), parallel.placements
-        if pair.name == dotted(pair.layer, "1") and dotted(pair.layer, "scores") in references:
-            routes[name] = dotted(pair.layer, "scores")  # a gate's experts, and their scores
+    theirs = _exported(scenario, {pair.name: pair.reference for pair in pairs})
+    ours = _exported(scenario, {p.name: p.parallel for p in pairs if p.parallel is not None})
+    ours = {name: _within(mesh, tensor) for name, tensor in ours.items()}
+    references = {name: whole(tensor) for name, tensor in theirs.items()}
+    pieces = {name: tensor.locals() for name, tensor in ours.items()}
+    placements = {name: tensor.placements for name, tensor in ours.items()}
     if world().index == 0:
-        write_dump(folder, references, pieces, mesh, placements, routes)
+        write_dump(folder, references, pieces, mesh, placements)
+
+
+def _exported(scenario: Scenario, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    tensors = {name: tensor.detach() for name, tensor in tensors.items()}
+    if scenario.export:
+        tensors = dict(scenario.export(name, tensor) for name, tensor in tensors.items())
+    return scenario.export_all(tensors) if scenario.export_all else tensors
 
 
 def _within(mesh: ProcessMesh, tensor: Tensor) -> Tensor:

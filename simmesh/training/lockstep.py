@@ -83,7 +83,7 @@ class Lockstep:
         judge = Judge([*outputs, *gradients], self.report.mesh, self.may_transpose)
         findings = judge.findings(single)
         if self.dump is not None and self.index == 0:
-            dump_step(self.dump, judge.pairs, self.report.mesh, self.parallel.scenario.export)
+            dump_step(self.dump, judge.pairs, self.report.mesh, self.parallel.scenario)
         if _all_ok(findings) and judge.was_lenient and parallel.has_relus() and single.has_relus():
             strict = self._second_pass(parallel, single, outputs, twins)
             if not _all_ok(second := strict.findings()):

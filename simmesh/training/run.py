@@ -173,12 +173,16 @@ class Run:
     def _gradients(self, batch: Any, loss: Loss) -> tuple[Tensor, dict[Tensor, DistArray]]:
         job = self.scenario
         with self._own_randomness():
-            return pending_gradients(job.model, batch, loss, job.micro_batches, job.weight)
+            return pending_gradients(
+                job.model, batch, loss, job.micro_batches, job.weight, job.batch_loss
+            )
 
     def update(self) -> None:
         optimizer = self.scenario.optimizer
         with self._own_randomness():
             optimizer.step()
+            if self.scenario.after_step:
+                self.scenario.after_step(self.scenario.model)
         if isinstance(optimizer.learning_rate, LinearWarmup):
             optimizer.learning_rate.step()
 

@@ -13,10 +13,18 @@ from simmesh.tensor import Tensor
 
 @dataclass
 class Scenario:
-    """A training job: one step on each batch, where `loss(model, batch)` is a scalar Tensor.
+    """A training job: `optimizer` takes one step on `model` for each of the `batches`.
 
-    `micro_batches` and `weight` are as in `sm.accumulate_gradients`. `export(name, tensor)` gives
-    the name and the form under which a dump stores a tensor.
+    `loss(model, batch)` is a scalar Tensor. `micro_batches`, `weight` and `batch_loss` are as in
+    `sm.accumulate_gradients`. `after_step(model)` follows each step of the optimizer, to update
+    buffers. `export(name, tensor)` gives the name and the form under which a dump stores a tensor;
+    `export_all(tensors)` does so for the whole dict, where tensors are to be joined or repeated.
+
+    >>> model = sm.nn.Linear(2, 2)
+    >>> optimizer = sm.optim.SGD(0.1, model.parameters())
+    >>> job = sm.Scenario(model, optimizer, [np.ones((4, 2))], lambda net, x: net(x).mean())
+    >>> job.micro_batches
+    1
     """
 
     model: Any
@@ -26,6 +34,9 @@ class Scenario:
     micro_batches: int = 1
     weight: Callable[[Any], float] | None = None
     export: Callable[[str, Tensor], tuple[str, Tensor]] | None = None
+    after_step: Callable[[Any], None] | None = None
+    batch_loss: Callable[[Any], Tensor] | None = None
+    export_all: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None
 
 
 Build = Callable[[ProcessMesh], Scenario]
