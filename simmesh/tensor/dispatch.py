@@ -32,6 +32,8 @@ class Op:
     kernel(*blocks, **settings) is plain NumPy on one rank's blocks.
     gradients[n](g, out, *blocks, **settings) is operand n's; broadcasting is undone afterwards.
     signature(*shapes, **settings) names the axes, unless it is the same text for every call.
+    branch(*blocks, **settings), for an op with a kink or a jump, says on which side of it each
+    element lies. An op that makes integers or booleans of floats needs none: its result says so.
     """
 
     name: str
@@ -42,6 +44,7 @@ class Op:
     reduce_type: str = "sum"  # how a factor that the result lacks is reduced
     dtype: Callable[..., np.dtype] | None = None  # by default the kernel is tried on tiny arrays
     sized: bool = False  # the kernel is also passed the shape of its result's block
+    branch: Kernel | None = None  # `verify` follows the choices that rounding may tip
 
     def __post_init__(self) -> None:
         OPS[self.name] = self

@@ -48,4 +48,5 @@ def dropout(x: Any, p: float, seed: int | None = None) -> Tensor:
     if p == 0:
         return tensor
     draws = (generator() if seed is None else np.random.default_rng(seed)).random(tensor.shape)
-    return where(draws >= p, tensor / (float(1 - p) or 1.0), 0)
+    with context.scope(dropout):  # so that `verify` can tell a random mask from any other
+        return where(draws >= p, tensor / (float(1 - p) or 1.0), 0)

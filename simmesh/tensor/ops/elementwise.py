@@ -45,6 +45,10 @@ def _if_chosen(g: Array, out: Array, mine: Array, other: Array) -> Array:
     return np.where(mine == other, g / 2, g * (mine == out))
 
 
+def _order(x: Array, y: Array) -> Array:
+    return 1 * (x > y) - (x < y)
+
+
 # Linearity is in groups: add is linear in both operands together, multiply in each alone.
 ADD = Op("add", np.add, (_unchanged, _unchanged), TWO, linear=[(0, 1)])
 SUBTRACT = Op("subtract", np.subtract, (_unchanged, _negated), TWO, linear=[(0, 1)])
@@ -76,15 +80,33 @@ SQRT = Op("sqrt", np.sqrt, (lambda g, out, x: g / (2 * out),), ONE)
 EXP = Op("exp", np.exp, (lambda g, out, x: g * out,), ONE)
 LOG = Op("log", np.log, (lambda g, out, x: g / x,), ONE)
 TANH = Op("tanh", np.tanh, (lambda g, out, x: g * (1 - out * out),), ONE)
-ABS = Op("abs", np.abs, (lambda g, out, x: g * np.sign(x),), ONE)
-RELU = Op("relu", lambda x: np.maximum(x, 0), (lambda g, out, x: g * (x > 0),), ONE)
+ABS = Op("abs", np.abs, (lambda g, out, x: g * np.sign(x),), ONE, branch=np.sign)
+RELU = Op(
+    "relu",
+    lambda x: np.maximum(x, 0),
+    (lambda g, out, x: g * (x > 0),),
+    ONE,
+    branch=lambda x: x > 0,
+)
 SIGMOID = Op("sigmoid", _sigmoid, (lambda g, out, x: g * out * (1 - out),), ONE)
 SILU = Op("silu", lambda x: x * _sigmoid(x), (_silu_gradient,), ONE)
 _EITHER = (_if_chosen, lambda g, out, x, y: _if_chosen(g, out, y, x))
-MAXIMUM = Op("maximum", np.maximum, _EITHER, TWO)
-MINIMUM = Op("minimum", np.minimum, _EITHER, TWO)
-REMAINDER = Op("remainder", np.remainder, (_unchanged, lambda g, out, x, y: -g * (x // y)), TWO)
-FLOOR_DIVIDE = Op("floor_divide", np.floor_divide, (lambda g, *_: np.zeros_like(g),) * 2, TWO)
+MAXIMUM = Op("maximum", np.maximum, _EITHER, TWO, branch=_order)
+MINIMUM = Op("minimum", np.minimum, _EITHER, TWO, branch=_order)
+REMAINDER = Op(
+    "remainder",
+    np.remainder,
+    (_unchanged, lambda g, out, x, y: -g * (x // y)),
+    TWO,
+    branch=np.floor_divide,
+)
+FLOOR_DIVIDE = Op(
+    "floor_divide",
+    np.floor_divide,
+    (lambda g, *_: np.zeros_like(g),) * 2,
+    TWO,
+    branch=np.floor_divide,
+)
 CAST = Op(
     "astype", lambda x, dtype: x.astype(dtype), (_unchanged,), ONE, dtype=lambda _, dtype: dtype
 )
