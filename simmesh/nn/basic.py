@@ -33,7 +33,7 @@ def _uniform(shape: Shape, bound: float, dtype: DTypeLike) -> Tensor:
             random.generator().uniform(-bound, bound, shape), dtype, requires_grad=True
         )
     zeros = Tensor(DistArray.without_mesh(np.broadcast_to(np.zeros((), as_dtype(dtype)), shape)))
-    zeros.requires_grad = True
+    zeros.requires_grad = zeros.was_parameter = True
     return zeros
 
 

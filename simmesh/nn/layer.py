@@ -8,9 +8,10 @@ from typing import Any, Self
 from numpy.typing import DTypeLike
 
 from simmesh.comm.device import require_gpu
+from simmesh.comm.reductions import is_float
 from simmesh.tensor import context
 from simmesh.tensor.nested import dotted, named_leaves
-from simmesh.tensor.tensor import Tensor, as_dtype
+from simmesh.tensor.tensor import Tensor, as_dtype, as_tensor
 
 Hook = Callable[..., Any]
 
@@ -34,6 +35,10 @@ class Layer:
     training = True
     # The parallel plans that have been applied to this layer.
     plans: tuple[object, ...] = ()
+    # Whether each registered buffer is persistable.
+    _buffers: Mapping[str, bool] = {}
+    # Attributes in which a call leaves its results. They are no part of the layer's state.
+    _results: tuple[str, ...] = ()
     _pre_hooks: tuple[Hook, ...] = ()
     _post_hooks: tuple[Hook, ...] = ()
 
@@ -69,6 +74,8 @@ class Layer:
     def members(self) -> Iterator[tuple[str, Any]]:
         """The layers and tensors among the attributes, in the order in which they were set."""
         for name, value in vars(self).items():
+            if name in self._results:
+                continue
             if isinstance(value, (Layer, Tensor)):
                 yield name, value
             elif isinstance(value, (list, tuple, dict)):
@@ -95,23 +102,52 @@ class Layer:
     def sublayers(self, include_self: bool = False) -> list[Layer]:
         return [layer for _, layer in self.named_sublayers(include_self=include_self)]
 
-    def own_tensors(self) -> list[tuple[str, Tensor]]:
-        """The parameters and constants of this layer itself."""
-        return [(n, t) for n, t in self.members() if isinstance(t, Tensor) and t.node is None]
+    def register_buffer(self, name: str, tensor: Any, persistable: bool = True) -> None:
+        """Keep `tensor` as the attribute `name`: state that is not trained, like a running mean.
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Every parameter and constant by name. A tied one comes once, under its first name."""
+        `to` moves and casts it, and `state_dict` has it if it is `persistable`.
+        """
+        if not name or "." in name or (hasattr(self, name) and name not in self._buffers):
+            raise ValueError(f"a buffer needs a name of its own, with no dot, and not {name!r}")
+        self._buffers = {**self._buffers, name: persistable}
+        setattr(self, name, None if tensor is None else as_tensor(tensor).detach())
+
+    def own_tensors(self) -> list[tuple[str, Tensor]]:
+        """The parameters, buffers and constants of this layer itself."""
+        tensors = [(name, t) for name, t in self.members() if isinstance(t, Tensor)]
+        return [(name, t) for name, t in tensors if t.node is None or name in self._buffers]
+
+    def named_tensors(self, persistable_only: bool = False) -> dict[str, Tensor]:
+        """Those of all the layers, by name. A tied one comes once, under its first name."""
         names: dict[Tensor, str] = {}
         for prefix, layer in self.named_sublayers(include_self=True):
             for name, tensor in layer.own_tensors():
-                names.setdefault(tensor, dotted(prefix, name))
+                if not persistable_only or layer._buffers.get(name, True):
+                    names.setdefault(tensor, dotted(prefix, name))
         return {name: tensor for tensor, name in names.items()}
 
+    def state_dict(self) -> dict[str, Tensor]:
+        """Every parameter, persistable buffer and constant, by name."""
+        return self.named_tensors(persistable_only=True)
+
+    def all_parameters(self) -> list[Tensor]:
+        """The parameters, however they were frozen."""
+        return [tensor for tensor in self.named_tensors().values() if tensor.is_parameter]
+
     def named_parameters(self) -> list[tuple[str, Tensor]]:
-        return [(name, t) for name, t in self.state_dict().items() if t.requires_grad]
+        """`stop_gradient = True` leaves one in, as in Paddle. `requires_grad = False` does not."""
+        tensors = self.named_tensors().items()
+        return [(n, t) for n, t in tensors if t.is_parameter and (t.requires_grad or t.stopped)]
 
     def parameters(self) -> list[Tensor]:
         return [parameter for _, parameter in self.named_parameters()]
+
+    def named_buffers(self) -> list[tuple[str, Tensor]]:
+        """Every tensor that is not a parameter, whether it was registered or only assigned."""
+        return [(name, t) for name, t in self.named_tensors().items() if not t.is_parameter]
+
+    def buffers(self) -> list[Tensor]:
+        return [buffer for _, buffer in self.named_buffers()]
 
     def set_state_dict(self, values: Mapping[str, Any]) -> None:
         """Give every parameter a new global value. Each keeps its layout."""
@@ -127,14 +163,18 @@ class Layer:
             own[name].set_value(value)
 
     def to(self, device: str | None = None, dtype: DTypeLike | None = None) -> Self:
-        """Move the parameters to "cpu" or "cuda", or cast them, in place."""
+        """Move parameters and registered buffers to "cpu" or "cuda", or cast floats, in place."""
         if device not in (None, "cpu", "cuda"):
             raise ValueError(f'the device is {device!r}, but must be "cpu" or "cuda"')
         if device == "cuda":
             require_gpu()
-        for parameter in self.parameters():
-            value = parameter.value if dtype is None else parameter.value.astype(as_dtype(dtype))
-            parameter.value = value if device is None else value.on_device(device == "cuda")
+        for layer in self.sublayers(include_self=True):
+            for name, tensor in layer.own_tensors():
+                if tensor.is_parameter or name in layer._buffers:
+                    if dtype is not None and is_float(tensor.dtype):
+                        tensor.value = tensor.value.astype(as_dtype(dtype))
+                    if device is not None:
+                        tensor.value = tensor.value.on_device(device == "cuda")
         return self
 
     def train(self, training: bool = True) -> Self:

@@ -132,5 +132,5 @@ def _leaf(value: DistArray, requires_grad: bool) -> Tensor:
     if requires_grad and not is_float(value.dtype):
         raise ValueError(f"only real floats have gradients, not {value.dtype}: cast the data")
     tensor = Tensor(value)
-    tensor.requires_grad = bool(requires_grad)
+    tensor.requires_grad = tensor.was_parameter = bool(requires_grad)
     return tensor

@@ -41,6 +41,8 @@ class Tensor(Drawable):
     retains_grad = False
     # Whether gradient clipping counts and scales this parameter.
     need_clip = True
+    # Whether it was made a parameter, and whether it has since been frozen by `stop_gradient`.
+    was_parameter = stopped = False
 
     def __init__(self, value: DistArray) -> None:
         self.value = value
@@ -112,6 +114,23 @@ class Tensor(Drawable):
         return numpy_functions.call(function, args, kwargs)
 
     # Autograd.
+
+    @property
+    def stop_gradient(self) -> bool:
+        """Paddle's `not requires_grad`. A parameter that is stopped is still a parameter."""
+        return not self.requires_grad
+
+    @stop_gradient.setter
+    def stop_gradient(self, stop: bool) -> None:
+        if not stop and not is_float(self.dtype):
+            raise ValueError(f"only real floats have gradients, not {self.dtype}: cast the data")
+        self.was_parameter = self.is_parameter
+        self.stopped, self.requires_grad = bool(stop), not stop
+
+    @property
+    def is_parameter(self) -> bool:
+        """Whether this is a leaf that is trained, or was until it was frozen."""
+        return self.node is None and (self.requires_grad or self.was_parameter)
 
     def come_from(self, node: autograd.Node, output_index: int = 0) -> None:
         self.requires_grad, self.node, self.output_index = True, node, output_index
@@ -298,7 +317,9 @@ def derive(
     """The results of a step that is not an op, recorded with its own `backward`."""
     results = [Tensor(value) for value in values]
     if context.current().grad_enabled and any(parent.requires_grad for parent in parents):
-        node = autograd.Node(list(parents), backward, len(results))
+        # A stand-in takes no gradient, whatever becomes of its tensor's `stop_gradient`.
+        tracked = [parent if parent.requires_grad else Tensor(parent.value) for parent in parents]
+        node = autograd.Node(tracked, backward, len(results))
         for n, result in enumerate(results):
             if is_float(result.dtype):
                 result.come_from(node, n)
