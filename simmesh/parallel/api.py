@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -9,9 +10,11 @@ from typing import Any, TypeVar
 from simmesh.layout import ProcessMesh, as_mesh
 from simmesh.nn import Layer
 from simmesh.optim.optimizers import Optimizer
+from simmesh.parallel.keys import LayerIndex
 from simmesh.parallel.pipeline import split_into_stages
-from simmesh.parallel.plan import Plan, all_or_nothing, layout_on, matching, put
+from simmesh.parallel.plan import PlanBase, all_or_nothing, left_out, replicate_the_rest
 from simmesh.parallel.sharding import STAGES, AnyOptimizer
+from simmesh.tensor.default_mesh import get_mesh
 from simmesh.tensor.tensor import Tensor
 
 AnyLayer = TypeVar("AnyLayer", bound=Layer)
@@ -38,7 +41,8 @@ def parallelize(
 
     model: a Layer. After an error it has not changed.
     optimizer: one over the model's parameters, or None.
-    mesh: with the dims that the configs use: "pp", "mp", "dp" and, for experts, "ep".
+    mesh: with the dims that the configs use: "pp", "mp", "dp" and, for experts, "ep". By
+        default it is the one that `set_mesh` was given.
     pp_config: `split_spec` is the name of a list of layers to deal out evenly over the stages, or
         {key: SplitPoint}. `global_spec` names layers that belong to no stage.
     mp_config: `parallelize_plan` is {key: a plan, or a list of plans}. A key is a regular
@@ -82,20 +86,22 @@ def parallelize_model(
     `config`, `dp_config`, `mp_config` and `pp_config` are as there.
     """
     configs = _configs(config, dp_config=dp_config, mp_config=mp_config, pp_config=pp_config)
+    mesh = get_mesh() if mesh is None else mesh
     if mesh is None:
-        raise ValueError("parallelize needs a mesh, such as mesh='dp=2,mp=2'")
+        raise ValueError("parallelize needs a mesh: give mesh='dp=2,mp=2', or call sm.set_mesh")
     mesh, staged = as_mesh(mesh), configs["pp_config"]
     with all_or_nothing(model):
         if staged:
             if "split_spec" not in staged:
                 raise ValueError("pp_config needs a split_spec, such as 'model.layers'")
             split_into_stages(model, mesh, staged["split_spec"], staged.get("global_spec") or ())
+        layers = LayerIndex(model)
         for key, plans in (configs["mp_config"].get("parallelize_plan") or {}).items():
-            _apply(model, mesh, key, plans)
+            _apply(layers, mesh, key, plans)
         # In a pipeline, what belongs to no stage stays without a mesh, and so serves them all.
-        for parameter in [] if staged else model.parameters():
-            put(parameter, layout_on(parameter, mesh))
-        _shard(model.parameters(), mesh, configs["dp_config"])
+        if not staged:
+            replicate_the_rest(model, mesh)
+        _shard(model.all_parameters(), mesh, configs["dp_config"])
     return model
 
 
@@ -139,8 +145,7 @@ def shard_layer(
             for name, sublayer in layer.named_sublayers(include_self=True):
                 with _keeping_identities(sublayer):
                     shard_fn(name, sublayer, mesh)
-        for parameter in layer.parameters():
-            put(parameter, layout_on(parameter, mesh))
+        replicate_the_rest(layer, mesh)
     if input_fn:
         layer.register_forward_pre_hook(lambda _, args: _as_tuple(input_fn(args, mesh)))
     if output_fn:
@@ -149,15 +154,20 @@ def shard_layer(
 
 
 @contextmanager
-def _keeping_identities(layer: Layer) -> Iterator[None]:
+def _keeping_identities(*layers: Layer) -> Iterator[None]:
     """After `layer.weight = shard_tensor(layer.weight, ...)`, an optimizer still has the weight."""
-    before = {name: tensor for name, tensor in layer.own_tensors() if name in vars(layer)}
+    before = [
+        (owner, name, tensor)
+        for owner in layers
+        for name, tensor in owner.own_tensors()
+        if name in vars(owner)
+    ]
     yield
-    for name, old in before.items():
-        new = getattr(layer, name, None)
+    for owner, name, old in before:
+        new = getattr(owner, name, None)
         if isinstance(new, Tensor) and new.process_mesh and new.shape == old.shape:
             old.value = new.value
-            setattr(layer, name, old)
+            setattr(owner, name, old)
 
 
 def _as_tuple(args: Any) -> Any:
@@ -180,19 +190,36 @@ def _configs(config: Config, **keywords: Config) -> dict[str, Mapping[str, Any]]
     return configs
 
 
-def _apply(model: Layer, mesh: ProcessMesh, key: str, plans: Any) -> None:
-    for name, layer, only in matching(model, key):
+def _apply(layers: LayerIndex, mesh: ProcessMesh, key: str, given: Any) -> None:
+    plans = given if isinstance(given, list | tuple) else [given]
+    for plan in plans:
+        if not isinstance(plan, PlanBase):
+            raise ValueError(
+                f"the key {key!r} has {plan!r}, not a plan such as ColWiseParallel() or an "
+                "instance of your own subclass of sm.PlanBase"
+            )
+    for name, layer, only in layers.matching(key):
+        if left_out(layer, mesh):
+            continue
         # A plan's hooks work on the mesh of the layer's own pipeline stage.
-        home = next((p.process_mesh for p in layer.parameters() if p.process_mesh), mesh)
-        for plan in plans if isinstance(plans, list | tuple) else [plans]:
-            if not isinstance(plan, Plan):
-                raise ValueError(
-                    f"the key {key!r} has {plan!r}, not a plan such as ColWiseParallel()"
-                )
+        home = next((p.process_mesh for p in layer.all_parameters() if p.process_mesh), mesh)
+        for plan in plans:
             try:
-                plan.apply(layer, home if _is_stage_of(mesh, home) else mesh, only)
+                with _keeping_identities(*layer.sublayers(include_self=True)):
+                    _call(plan.apply, layer, home if _is_stage_of(mesh, home) else mesh, only)
             except ValueError as error:
                 raise type(error)(f"the key {key!r}, at layer {name!r}: {error}") from None
+
+
+def _call(
+    apply: Callable[..., None], layer: Layer, mesh: ProcessMesh, only: list[str] | None
+) -> None:
+    """Paddle has had two forms of `apply`: with two flags, and later with a list of names."""
+    arguments = inspect.signature(apply).parameters.values()
+    if len(arguments) == 3 and all(a.kind is a.POSITIONAL_OR_KEYWORD for a in arguments):
+        apply(layer, mesh, only or [])
+    else:
+        apply(layer, mesh, only != ["bias"], only != ["weight"])
 
 
 def _is_stage_of(mesh: ProcessMesh, other: ProcessMesh) -> bool:

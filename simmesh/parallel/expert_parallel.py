@@ -25,7 +25,7 @@ class ExpertParallel(Plan):
         for moe in found:
             if moe.expert_mesh is None:
                 # A pipeline has put the layer on its stage's mesh.
-                homes = (p.process_mesh for p in moe.gate.parameters() if p.process_mesh)
+                homes = (p.process_mesh for p in moe.gate.all_parameters() if p.process_mesh)
                 home = next(homes, mesh)
                 self._place_experts(moe, home, home.dim(self.mesh_dim))
             elif moe.expert_mesh[1] != dim:
@@ -43,8 +43,8 @@ class ExpertParallel(Plan):
         homes: dict[Tensor, ProcessMesh] = {}
         for index, expert in enumerate(moe.experts):
             sub_mesh = mesh.sub_meshes(dim)[index // n_local]
-            for tensor in expert.state_dict().values():
-                if not tensor.requires_grad and tensor.process_mesh is None:
+            for tensor in expert.named_tensors().values():
+                if not tensor.is_parameter and tensor.process_mesh is None:
                     continue  # a constant works on any mesh
                 if homes.setdefault(tensor, sub_mesh) != sub_mesh:
                     raise LayoutError(
@@ -52,6 +52,6 @@ class ExpertParallel(Plan):
                         "its own parameters, or use shared_expert"
                     )
                 put(tensor, moved_to(layout_on(tensor, mesh), sub_mesh, dim))
-        for parameter in moe.parameters():
+        for parameter in moe.all_parameters():
             put(parameter, layout_on(parameter, mesh))
         moe.expert_mesh = mesh, dim

@@ -1,8 +1,7 @@
-"""What all plans share: placing a parameter, and finding the layers that a key names."""
+"""What all plans share: their base classes, and placing a parameter."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -10,17 +9,40 @@ from typing import Any
 
 from simmesh.layout import Layout, LayoutError, Placement, ProcessMesh, R, Shard, as_mesh
 from simmesh.nn import Layer
+from simmesh.parallel.keys import PARAMETERS, LayerIndex, Match
+from simmesh.parallel.keys import nearest as nearest
 from simmesh.parallel.sharding import ShardedParameter
+from simmesh.tensor import context
 from simmesh.tensor.nested import map_leaves
 from simmesh.tensor.placing import move
 from simmesh.tensor.redistribute import redistribute
 from simmesh.tensor.tensor import Tensor
 
-PARAMETERS = ("weight", "bias")
+
+class PlanBase:
+    """Subclass it and write `apply(layer, process_mesh, shard_weight, shard_bias)`.
+
+    `parallelize` calls that on each layer that the plan's key matches. A key that ends in `.weight`
+    or `.bias` turns the other flag off. Paddle's later form, whose third and last argument is
+    `shard_param_list`, works too. A parameter that `apply` replaces keeps its identity.
+
+    >>> class SplitScale(sm.PlanBase):
+    ...     def apply(self, layer, process_mesh, shard_weight, shard_bias):
+    ...         layer.weight = sm.shard_tensor(layer.weight, process_mesh, [sm.Shard(0)])
+    >>> model = sm.nn.Sequential(sm.nn.RMSNorm(4))
+    >>> config = {"parallelize_plan": {"0": SplitScale()}}
+    >>> sm.parallelize_model(model, "mp=2", mp_config=config)[0].weight
+    Tensor(float32 (4,) S0 on mp=2, requires_grad)
+    """
+
+    def apply(
+        self, layer: Layer, process_mesh: ProcessMesh, shard_weight: bool, shard_bias: bool
+    ) -> None:
+        raise NotImplementedError(f"{type(self).__name__} has no apply method")
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(PlanBase):
     """Changes a layer in place: where its parameters lie, and what is resharded around it."""
 
     mesh_dim: str = field(default="mp", kw_only=True)
@@ -29,13 +51,22 @@ class Plan:
         self,
         layer: Layer,
         process_mesh: ProcessMesh | str,
+        shard_weight: bool | Sequence[str] | None = None,
+        shard_bias: bool | None = None,
+        *,
         shard_param_list: Sequence[str] | None = None,
     ) -> None:
-        """Apply the plan; to the parameters in `shard_param_list` alone, if that is given."""
+        """Apply the plan to the parameters whose flag is not False, or to those in the list."""
+        if isinstance(shard_weight, Sequence):  # the list is the third argument of the later form
+            shard_weight, shard_param_list = None, shard_weight
+        flags = {"weight": shard_weight, "bias": shard_bias}
+        names = [name for name in shard_param_list or PARAMETERS if flags.get(name) is not False]
         mesh = as_mesh(process_mesh)
+        if left_out(layer, mesh):
+            return
         with all_or_nothing(layer):
-            self.place(layer, mesh, self.dim_in(mesh), shard_param_list or PARAMETERS)
-            if self not in layer.plans and "weight" in (shard_param_list or PARAMETERS):
+            self.place(layer, mesh, self.dim_in(mesh), names)
+            if self not in layer.plans and "weight" in names:
                 layer.plans += (self,)
                 self.attach(layer, mesh)
 
@@ -50,9 +81,30 @@ class Plan:
 
 
 @contextmanager
+def without_plans() -> Iterator[None]:
+    """Plans are not applied in the block. So `verify` builds the model that they must not alter."""
+    with context.scope(without_plans):
+        yield
+
+
+def left_out(layer: Layer, mesh: ProcessMesh) -> bool:
+    """Whether plans are left out here. If so, the layer's parameters just come onto the mesh."""
+    if not context.is_inside(without_plans):
+        return False
+    replicate_the_rest(layer, mesh)
+    return True
+
+
+def replicate_the_rest(layer: Layer, mesh: ProcessMesh) -> None:
+    """Put the parameters that have no mesh yet on this one."""
+    for parameter in layer.all_parameters():
+        put(parameter, layout_on(parameter, mesh))
+
+
+@contextmanager
 def all_or_nothing(model: Layer) -> Iterator[None]:
     """If the block raises, the model's layers and parameters are left as they were."""
-    parts = [*model.sublayers(include_self=True), *model.state_dict().values()]
+    parts = [*model.sublayers(include_self=True), *model.named_tensors().values()]
     before = [(type(part), dict(vars(part))) for part in parts]
     try:
         yield
@@ -106,37 +158,5 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 
 
-def matching(model: Layer, key: str) -> list[tuple[str, Layer, list[str] | None]]:
-    """The layers whose whole name the regular expression covers, each with the parameter, if the
-    key ends in `.weight` or `.bias`."""
-    layers = dict(model.named_sublayers(include_self=True))
-    stem, _, last = key.rpartition(".")
-    stem = stem.removesuffix("\\")
-    try:
-        whole = [
-            (n, layer, None)
-            for n, layer in layers.items()
-            if re.fullmatch(key, n) and (n or not key)
-        ]
-        one = [
-            (name, layer, [last])
-            for name, layer in layers.items()
-            if last in PARAMETERS and getattr(layer, last, None) is not None
-            if re.fullmatch(stem, name)
-        ]
-    except re.error as error:
-        raise ValueError(
-            f"the key {key!r} is not a regular expression ({error}). Keys are not globs: "
-            "write '.*' for any text"
-        ) from None
-    if not whole and not one:
-        raise ValueError(f"the key {key!r} matches no layer. {nearest(key, list(layers))}")
-    return [*whole] or [*one]
-
-
-def nearest(key: str, names: Sequence[str]) -> str:
-    from difflib import get_close_matches
-
-    endings = [name for name in names if name.endswith(f".{key}")]
-    close = endings[:3] or get_close_matches(key, list(filter(None, names)), n=3, cutoff=0)
-    return f"The nearest names are {', '.join(close)}" if close else "The model has no sublayers"
+def matching(model: Layer, key: str) -> list[Match]:
+    return LayerIndex(model).matching(key)
