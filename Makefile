@@ -6,9 +6,10 @@ MPIRUN := MPIEXEC_TIMEOUT=1800 $(BIN)/mpirun -n 4
 # With this set, each pytest that the tests start would rewrite Hypothesis's assertions again.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Open MPI on loopback, with more processes than cores, and as root in a container.
+# Open MPI with more processes than cores. It binds to loopback only where there is nothing else.
 OPEN_MPI := OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_btl=self,sm \
-	OMPI_MCA_pml=ob1 PRTE_MCA_prte_if_include=lo PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+	OMPI_MCA_pml=ob1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe \
+	$(PYTHON) -m tests.stacks.loopback
 
 .PHONY: verify test lint stacks bench gpu
 

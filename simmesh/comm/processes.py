@@ -56,11 +56,7 @@ class World:
         With `partners`, only those are sent to, and the others' entries come back as they are.
         Each of them must name this process too.
         """
-        if self.inside_rank:
-            raise ValueError(
-                f"{call[0]} needs other ranks, but a local_map function sees only its own rank's "
-                "blocks: pass the tensor as an argument, or reshard outside"
-            )
+        self.require_outside_rank(call)
         inbox = list(outbox)
         if self.size == 1:
             return inbox
@@ -78,6 +74,13 @@ class World:
         for process in partners:
             inbox[process] = queues[process].popleft().content
         return inbox
+
+    def require_outside_rank(self, call: Call) -> None:
+        if self.inside_rank:
+            raise ValueError(
+                f"{call[0]} needs other ranks, but a local_map function sees only its own rank's "
+                "blocks: pass the tensor as an argument, or reshard outside"
+            )
 
     def allgather(self, call: Call, value: Any) -> list[Any]:
         return self.exchange(call, [value] * self.size)

@@ -38,6 +38,9 @@ def fetch(
         block = arrays[slots[block_at[position]]]
         return block if part is None else part(block)
 
+    if here.size == 1:
+        here.require_outside_rank(call)
+        return [cut(position, part) for position, part in wants[0]]
     outbox = [
         [_pack(cut(*want)) for want in theirs if home[want[0]] == here.index]
         if process != here.index
@@ -68,6 +71,9 @@ def look(call: Call, blocks: Blocks, positions: Sequence[int]) -> list[Array]:
     if not blocks.spread.mesh.ndim:
         return blocks.arrays * len(positions)
     spread = blocks.spread
+    if spread.world.size == 1:
+        spread.world.require_outside_rank(call)
+        return [blocks.at(position) for position in positions]
     lacking = [[p for p in positions if spread.block_at[p] not in held] for held in spread.held_by]
     wants: list[list[Want]] = [[(position, None) for position in theirs] for theirs in lacking]
     # A value is about to be used, so this is where all must be seen to be in step.

@@ -143,7 +143,8 @@ def test_several_processes_never_run_as_jobs_of_one(variables, joins):
 
 
 def test_a_process_that_fails_before_mpi_starts_ends_the_job():
-    source = "import simmesh as sm\nassert sm.comm.launcher.launched_rank() == 0, 'early'\nsm.to_tensor(1)"
+    early = "assert sm.comm.launcher.launched_rank() == 0, 'early'"
+    source = f"import simmesh as sm\n{early}\nsm.to_tensor(1)"
     done = launch("-c", source, processes=2)
     assert done.returncode not in (0, 124) and "early" in done.stderr
 
@@ -163,7 +164,8 @@ def test_a_scenario_that_raises_on_one_process_is_one_message(tmp_path):
     """)
     (tmp_path / "job.py").write_text(source)
     done = launch("-m", "simmesh", "verify", tmp_path / "job.py", processes=2)
-    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    ours = done.stderr.partition("-" * 40)[0]  # Open MPI adds a boxed note on the exit status
+    assert (done.returncode, ours.count("\n")) == (2, 1)
     assert "ZeroDivisionError" in done.stderr and "process 1" in done.stderr
 
 
@@ -215,7 +217,7 @@ def test_live_draws(live, _):
 
 def test_the_plugin_shrinks_reports_once_and_goes_on(tmp_path):
     (tmp_path / "test_user.py").write_text(USERS_TESTS)
-    arguments = ["-m", "pytest", "-p", "simmesh.testing.plugin", "-q"]
+    arguments = ["-m", "pytest", "-p", "simmesh.testing.plugin", "-q", "--color=no"]
     done = launch(*arguments, processes=3, cwd=tmp_path)
     assert done.returncode == 1 and done.stdout.count("2 failed, 10 passed, 1 error") == 1
     for evidence in (
