@@ -16,12 +16,13 @@ from typing import NamedTuple
 from simmesh.cli.progress import progress_bar
 from simmesh.comm.processes import ProcessError, world
 from simmesh.layout import ProcessMesh, as_mesh
-from simmesh.training import builtin
-from simmesh.training.builtin import Builds, Options
+from simmesh.training import builtin, language_models
+from simmesh.training.builds import Builds, Options
 from simmesh.training.report import Report
 from simmesh.training.verify import verify
 
-_MODEL_FLAGS = ("inputs", "sequence_parallel", "sharding_level", "micro_batches")
+_MODEL_FLAGS = ("inputs", "sequence_parallel", "sharding_level", "micro_batches", "shrink")
+_MODELS = f"{', '.join(builtin.LANGUAGE_MODELS)} and model folders"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -40,11 +41,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--dump", type=Path, metavar="DIR", help="write step 0 as `simmesh check` reads it")
     add("--html", type=Path, metavar="FILE", help="write the report as one self-contained page")
     add("--json", action="store_true", help="print one JSON object and nothing else")
-    add = parser.add_argument_group("for llama, mixtral and model folders").add_argument
+    add = parser.add_argument_group(f"for {_MODELS}").add_argument
     add("--inputs", type=Path, metavar="FILE", help="a tensor file whose input_ids are the batch")
-    add("--sequence-parallel", action="store_true", help="split the sequence over mp")
+    add("--sequence-parallel", action="store_true", help="split the sequence over mp or tp")
     add("--sharding-level", "--sharding-stage", type=int, choices=range(4), help="ZeRO over dp")
     add("--micro-batches", type=int, metavar="N", help="accumulate gradients over N of them")
+    add("--shrink", action="store_true", help="cut a folder's model down, on random weights")
 
 
 class _Job(NamedTuple):
@@ -65,6 +67,9 @@ def run(args: Namespace) -> int:
     # What a user's scenario prints must not get into the JSON.
     with contextlib.redirect_stdout(sys.stderr if args.json and not world().index else sys.stdout):
         jobs = [_job(name, args) for name in names]
+        for job in jobs if world().index == 0 else ():
+            for note in job.builds.notes:
+                print(f"{job.name}: {note}", flush=True)
         reports = [_verify(job, args) for job in jobs]
     ok = all(report.ok for report in reports)
     if args.html and world().index == 0:
@@ -72,7 +77,10 @@ def run(args: Namespace) -> int:
 
         write_verify_page(args.html, reports, world().size)
     if args.json:
-        scenarios = [report.to_json() for report in reports]
+        scenarios = [
+            report.to_json() | {"model_notes": job.builds.notes}
+            for job, report in zip(jobs, reports, strict=True)
+        ]
         print(
             json.dumps({"format": 1, "ok": ok, "processes": world().size, "scenarios": scenarios})
         )
@@ -96,15 +104,16 @@ def _job(name: str, args: Namespace) -> _Job:
     flags = {flag: getattr(args, flag) for flag in _MODEL_FLAGS if getattr(args, flag)}
     if flags and not is_model:
         flag = next(iter(flags)).replace("_", "-")
-        raise ValueError(f"--{flag} is for llama, mixtral and model folders, not for {name}")
+        raise ValueError(f"--{flag} is for {_MODELS}, not for {name}")
+    if known and args.shrink:
+        raise ValueError(f"--shrink is for model folders: {name} is small already")
     if not known and not is_model:
         return _job_from_file(path, args)
     mesh = as_mesh((known.mesh if known else "dp=2,mp=2") if args.mesh is None else args.mesh)
     steps = args.steps or (5 if known and not args.inputs else 1)
     options = Options(mesh, steps, args.dtype or "float32", **flags)
-    return _Job(
-        name, mesh, steps, known.builds(options) if known else builtin.from_folder(path, options)
-    )
+    builds = known.builds(options) if known else language_models.from_folder(path, options)
+    return _Job(name, mesh, steps, builds)
 
 
 def _job_from_file(path: Path, args: Namespace) -> _Job:

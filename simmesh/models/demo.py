@@ -12,17 +12,21 @@ from simmesh.tensor.placing import shard_tensor
 from simmesh.tensor.submesh import moe_global_mesh_tensor, moe_sub_mesh_tensors
 
 IN, HIDDEN, OUT = 32, 16, 10
-TENSOR_DIMS = ("mp", "tp")
+
+
+def tensor_dims(mesh: ProcessMesh) -> list[str]:
+    return [name for name in mesh.dim_names if name.lower() in ("mp", "tp")]
 
 
 def expert_dim(mesh: ProcessMesh) -> str:
     """The dim named ep; or else the last that is not for tensor parallelism."""
-    others = [name for name in mesh.dim_names if name not in TENSOR_DIMS]
-    return "ep" if "ep" in mesh.dim_names else (others or mesh.dim_names)[-1]
+    named = [name for name in mesh.dim_names if name.lower() == "ep"]
+    others = [name for name in mesh.dim_names if name not in tensor_dims(mesh)]
+    return (named or others or mesh.dim_names)[-1]
 
 
 def data_dims(mesh: ProcessMesh) -> list[str]:
-    return [name for name in mesh.dim_names if name not in (expert_dim(mesh), *TENSOR_DIMS)]
+    return [name for name in mesh.dim_names if name not in (expert_dim(mesh), *tensor_dims(mesh))]
 
 
 class DemoNet(Layer):
@@ -43,7 +47,7 @@ class DemoNet(Layer):
             shape: tuple[int, int], home: ProcessMesh, split_columns: bool = False
         ) -> Linear:
             layer = Linear(*shape, bias=False, dtype=dtype)
-            columns = [split_columns and name in TENSOR_DIMS for name in mesh.dim_names]
+            columns = [split_columns and name in tensor_dims(mesh) for name in mesh.dim_names]
             layer.weight = shard_tensor(layer.weight, home, ["S1" if c else "R" for c in columns])
             return layer
 

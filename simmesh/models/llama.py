@@ -1,103 +1,18 @@
-"""Llama and Mixtral, as single-device models. Nothing here knows of a mesh."""
+"""The decoder of every family, as a single-device model. Nothing here knows of a mesh."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from simmesh.models.attention import Attention, LatentAttention
+from simmesh.models.config import LlamaConfig
 from simmesh.moe import MoELayer, TopKGate
-from simmesh.nn import Embedding, Layer, LayerList, Linear, RMSNorm, TiedLinear, cross_entropy
-from simmesh.tensor.ops.elementwise import silu, where
-from simmesh.tensor.ops.reducing import softmax
-from simmesh.tensor.ops.shaping import concatenate, split
+from simmesh.nn import Embedding, Layer, LayerList, Linear, RMSNorm, TiedLinear
+from simmesh.tensor.ops.elementwise import silu
+from simmesh.tensor.placing import to_tensor
 from simmesh.tensor.tensor import Tensor, as_tensor
-
-IGNORED = -100
-
-
-@dataclass(frozen=True)
-class LlamaConfig:
-    """The names are those of a Hugging Face config.json. With experts, the model is Mixtral."""
-
-    vocab_size: int = 64
-    hidden_size: int = 32
-    intermediate_size: int = 48
-    num_hidden_layers: int = 2
-    num_attention_heads: int = 4
-    num_key_value_heads: int | None = None
-    head_dim: int | None = None
-    max_position_embeddings: int = 2048
-    rms_norm_eps: float = 1e-6
-    rope_theta: float = 10_000.0
-    positions: Literal["rotary", "learned"] = "rotary"
-    sliding_window: int | None = None
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    tie_word_embeddings: bool = False
-    pad_token_id: int | None = None
-    num_local_experts: int = 0
-    num_experts_per_tok: int = 2
-    dtype: str = "float32"
-
-    def __post_init__(self) -> None:
-        if self.positions not in ("rotary", "learned"):
-            raise ValueError(f'positions is {self.positions!r}, but must be "rotary" or "learned"')
-        if self.num_attention_heads % self.kv_heads:
-            raise ValueError(
-                f"{self.num_attention_heads} attention heads cannot share {self.kv_heads} key heads"
-            )
-        if self.positions == "rotary" and self.head_size % 2:
-            raise ValueError(f"rotary positions need an even head_dim, not {self.head_size}")
-
-    @property
-    def kv_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
-
-    @property
-    def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
-
-
-class Attention(Layer):
-    """Causal grouped-query attention."""
-
-    def __init__(self, config: LlamaConfig) -> None:
-        self.config, width = config, config.hidden_size
-        queries = config.num_attention_heads * config.head_size
-        keys = config.kv_heads * config.head_size
-        self.q_proj = Linear(width, queries, config.attention_bias, config.dtype)
-        self.k_proj = Linear(width, keys, config.attention_bias, config.dtype)
-        self.v_proj = Linear(width, keys, config.attention_bias, config.dtype)
-        self.o_proj = Linear(queries, width, config.attention_bias, config.dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (self.heads(project(x)) for project in (self.q_proj, self.k_proj, self.v_proj))
-        if self.config.positions == "rotary":
-            q, k = self.rotate(q), self.rotate(k)
-        batch, length, _ = x.shape
-        scores = q @ k.swapaxes(-1, -2) / math.sqrt(self.config.head_size)
-        weights = softmax(where(np.tri(length, dtype=bool), scores, -np.inf))
-        mixed = (weights @ v).transpose(0, 3, 1, 2, 4)
-        return as_tensor(self.o_proj(mixed.reshape(batch, length, math.prod(mixed.shape[2:]))))
-
-    def heads(self, x: Tensor) -> Tensor:
-        """[batch, key head, head within its group, position, feature]."""
-        kv_heads, size = self.config.kv_heads, self.config.head_size
-        grouped = x.reshape(*x.shape[:2], kv_heads, x.shape[2] // (kv_heads * size), size)
-        return grouped.transpose(0, 2, 3, 1, 4)
-
-    def rotate(self, x: Tensor) -> Tensor:
-        """Turn features i and i + size/2 together, by position * theta^(-2i/size)."""
-        length, size = x.shape[-2:]
-        angles = np.outer(
-            np.arange(length), self.config.rope_theta ** (-np.arange(0, size, 2) / size)
-        )
-        cos, sin = (np.tile(turn(angles), 2).astype(x.dtype) for turn in (np.cos, np.sin))
-        first, second = split(x, 2, axis=-1)
-        return x * cos + concatenate([-second, first], axis=-1) * sin
 
 
 class SwiGLU(Layer):
@@ -110,31 +25,36 @@ class SwiGLU(Layer):
         return as_tensor(self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x)))
 
 
-def _feed_forward(config: LlamaConfig) -> Layer:
-    def mlp() -> SwiGLU:
-        return SwiGLU(config.hidden_size, config.intermediate_size, config.mlp_bias, config.dtype)
-
-    if not config.num_local_experts:
-        return mlp()
-    gate = TopKGate(
-        config.hidden_size,
-        config.num_local_experts,
-        topk=config.num_experts_per_tok,
-        renormalize="before_drop",
-        balance_loss=None,
-        dtype=config.dtype,
-    )
-    return MoELayer(config.hidden_size, [mlp() for _ in range(config.num_local_experts)], gate)
+def _mixture_of_experts(config: LlamaConfig) -> MoELayer:
+    width, inner, dtype = config.hidden_size, config.expert_size, config.dtype
+    options: dict[str, Any] = {
+        "renormalize": "before_drop",
+        "balance_loss": "pooled" if config.router_aux_loss_coef else None,
+        "z_loss": bool(config.router_z_loss_coef),
+        **config.router,
+    }
+    n_expert, topk = config.num_local_experts, config.num_experts_per_tok
+    gate = TopKGate(width, n_expert, topk=topk, dtype=dtype, **options)
+    bias = config.mlp_bias if config.expert_bias is None else config.expert_bias
+    experts = [SwiGLU(width, inner, bias, dtype) for _ in range(n_expert)]
+    if config.n_shared_experts is None:
+        return MoELayer(width, experts, gate)
+    shared = SwiGLU(width, inner * config.n_shared_experts, config.mlp_bias, dtype)
+    return MoELayer(width, experts, gate, shared)
 
 
 class DecoderLayer(Layer):
-    def __init__(self, config: LlamaConfig) -> None:
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, config.dtype)
-        self.self_attn = Attention(config)
-        self.post_attention_layernorm = RMSNorm(
-            config.hidden_size, config.rms_norm_eps, config.dtype
+    def __init__(self, config: LlamaConfig, index: int) -> None:
+        width, dtype = config.hidden_size, config.dtype
+        attention = LatentAttention if config.kv_lora_rank else Attention
+        self.input_layernorm = RMSNorm(width, config.rms_norm_eps, dtype)
+        self.self_attn = attention(config, config.window_of(index))
+        self.post_attention_layernorm = RMSNorm(width, config.rms_norm_eps, dtype)
+        self.mlp = (
+            _mixture_of_experts(config)
+            if config.num_local_experts and index not in config.dense_layers
+            else SwiGLU(width, config.intermediate_size, config.mlp_bias, dtype)
         )
-        self.mlp = _feed_forward(config)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x))
@@ -149,7 +69,7 @@ class Decoder(Layer):
         self.embed_positions = (
             Embedding(config.max_position_embeddings, width, dtype=dtype) if learned else None
         )
-        self.layers = LayerList(DecoderLayer(config) for _ in range(config.num_hidden_layers))
+        self.layers = LayerList(DecoderLayer(config, n) for n in range(config.num_hidden_layers))
         self.norm = RMSNorm(width, config.rms_norm_eps, dtype)
 
     def forward(self, input_ids: Tensor) -> Tensor:
@@ -161,39 +81,39 @@ class Decoder(Layer):
         return as_tensor(self.norm(x))
 
 
+class TiedHead(TiedLinear):
+    """The embedding's weight, and perhaps a bias of its own."""
+
+    def __init__(self, embedding: Embedding, bias: bool) -> None:
+        super().__init__(embedding)
+        zeros = np.zeros(len(self.weight))
+        self.bias = to_tensor(zeros, self.weight.dtype, requires_grad=True) if bias else None
+
+    def forward(self, x: Any) -> Tensor:
+        return super().forward(x) if self.bias is None else super().forward(x) + self.bias
+
+
 class Llama(Layer):
-    """From token ids [batch, length] to logits [batch, length, vocabulary]."""
+    """From token ids [batch, length] to logits [batch, length, vocabulary].
+
+    `config` makes it any of the families of docs/models.md. Its weights are drawn from `sm.seed`.
+    """
 
     def __init__(self, config: LlamaConfig) -> None:
         self.config, self.model = config, Decoder(config)
         self.lm_head = (
-            TiedLinear(self.model.embed_tokens)
+            TiedHead(self.model.embed_tokens, config.lm_head_bias)
             if config.tie_word_embeddings
-            else Linear(config.hidden_size, config.vocab_size, False, config.dtype)
+            else Linear(config.hidden_size, config.vocab_size, config.lm_head_bias, config.dtype)
         )
 
     def forward(self, input_ids: Any) -> Tensor:
-        ids, window = as_tensor(input_ids), self.config.sliding_window
+        ids = as_tensor(input_ids)
         if ids.ndim != 2:
             raise ValueError(f"input_ids must be [batch, length], not {ids}")
-        if window is not None and ids.shape[1] > window:
-            raise ValueError(
-                f"sliding_window={window} would bind on {ids.shape[1]} tokens, and is not "
-                f"implemented: use sequences of {window} tokens or fewer"
-            )
         return as_tensor(self.lm_head(self.model(ids)))
 
-
-def next_token_labels(input_ids: np.ndarray) -> np.ndarray:
-    """Position t is scored against token t + 1, and the last position against nothing."""
-    return np.concatenate([input_ids[:, 1:], np.full((len(input_ids), 1), IGNORED)], axis=1)
-
-
-def causal_lm_loss(model: Layer, batch: tuple[Any, Any]) -> Tensor:
-    """The mean cross-entropy of a batch of (input_ids, labels), without labels of -100."""
-    input_ids, labels = batch
-    return cross_entropy(model(input_ids), labels, IGNORED)
-
-
-def valid_tokens(batch: tuple[Any, Any]) -> int:
-    return int((batch[1] != IGNORED).sum())
+    @property
+    def gates(self) -> list[TopKGate]:
+        """The routers, in the order of their layers."""
+        return [self.model.layers[index].mlp.gate for index in self.config.moe_layers]

@@ -1,156 +1,141 @@
-"""Read a Hugging Face folder of Llama or Mixtral: config.json and safetensors."""
+"""Read a Hugging Face folder: its config.json, and its weights if it has any."""
 
 from __future__ import annotations
 
-import json
+import math
 import os
 import re
-from dataclasses import fields
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from simmesh.comm.reductions import is_float
 from simmesh.formats import Stored, read_tensors
-from simmesh.models.llama import Llama, LlamaConfig
+from simmesh.models.config_file import read_config, read_json
+from simmesh.models.llama import Llama
+from simmesh.models.names import EMBEDDING, HEAD, Entry, entries_of
 from simmesh.nn.basic import without_first_weights
 from simmesh.tensor.distarray import DistArray
 
-# What transformers takes when config.json is silent.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"rms_norm_eps": 1e-6, "rope_theta": 1e4},
-    "mixtral": {
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 1e6,
-        "num_key_value_heads": 8,
-        "num_local_experts": 8,
-    },
-}
-# Keys that transformers reads for the other architecture only, and our own.
-_UNREAD = {
-    "llama": ("num_local_experts", "num_experts_per_tok", "sliding_window", "positions", "dtype"),
-    "mixtral": ("attention_bias", "mlp_bias", "positions", "dtype"),
-}
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
+_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 )
-_OPTIONAL = ("num_key_value_heads", "head_dim", "sliding_window", "pad_token_id")
-# Options that change the model, with the values at which they do not.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "hidden_act": ("silu", "swish"),
-    "attention_dropout": (0,),
-    "router_jitter_noise": (0,),
-    "output_router_logits": (False,),
-    "partial_rotary_factor": (1,),
-    "rope_interleaved": (False,),
-    "rope_type": ("default",),
-    "is_causal": (True,),
-    "quantization_config": (),
-    "auto_map": (),
-}
-_EXPERT_WEIGHTS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+# A file that is surely meant as weights. Any other tensor file may be a batch or a dump.
+_WEIGHTS = re.compile(
+    r"(\w+_)?(model|consolidated|weights).*\.(safetensors|bin|pth?|pdparams|h5|msgpack|onnx|npz)"
+    r"|.*\.(gguf|distcp)|.*-of-\d+\.safetensors"
+)
 
 
 def load_pretrained(folder: str | os.PathLike[str], dtype: str = "float32") -> Llama:
-    """The checkpoint's model, computing in `dtype`. Whatever is not implemented is refused."""
-    folder = Path(folder)
-    config = read_config(folder / "config.json", dtype)
-    stored = _tensors(folder)
-    with without_first_weights():
-        model = Llama(config)
-    parameters = {checkpoint_name(name): p for name, p in model.named_parameters()}
-    if absent := [name for name in parameters if name not in stored]:
-        raise ValueError(f"{folder} lacks the tensor {absent[0]} ({len(absent)} are missing)")
-    for name in stored.keys() - parameters.keys():
-        twin = stored["model.embed_tokens.weight"] if name == "lm_head.weight" else None
-        if not name.endswith("inv_freq") and not (
-            twin and np.array_equal(twin.load(), stored[name].load())
-        ):
-            raise ValueError(
-                f"{folder} has the tensor {name}, which its config.json has no use for"
+    """The model of a Hugging Face `folder`, computing in `dtype`.
+
+    docs/models.md lists the families. Whatever is not implemented is refused by name.
+    """
+    return Checkpoint(Path(folder), dtype).load()
+
+
+class Checkpoint:
+    """A model folder. `notes` says what of it is passed over."""
+
+    def __init__(self, folder: Path, dtype: str) -> None:
+        self.folder, self.file = folder, read_config(folder / "config.json", dtype)
+        self.config, self.as_mixtral = self.file.config, self.file.family.name == "Mixtral"
+        self.notes: list[str] = []
+        if code := self.file.given.get("auto_map"):
+            if not self.file.family.ships_code:
+                raise self._refusal("auto_map", code)
+            self.notes.append("the model is transformers' own, not the code that auto_map names")
+        if unread := self.file.unread:
+            self.notes.append(f"as in transformers, these keys have no effect: {', '.join(unread)}")
+
+    def has_weights(self) -> bool:
+        names = [path.name for path in self.folder.iterdir()]
+        named = self.file.given.get("transformers_weights")
+        return bool(named) or any(name in _FILES or _WEIGHTS.fullmatch(name) for name in names)
+
+    def load(self) -> Llama:
+        stored = self.stored
+        with without_first_weights():
+            model = Llama(self.config)
+        tensors, entries = model.state_dict(), entries_of(model, stored, self.as_mixtral)
+        self._require_fit(entries)
+        for name, entry in entries.items():
+            pieces = entry.taken_apart(stored[name].load())
+            for part, piece in zip(entry.parts, pieces, strict=True):
+                array = piece.reshape(tensors[part].shape).astype(tensors[part].dtype, order="C")
+                tensors[part].value = DistArray.without_mesh(array)
+        return model
+
+    def _refusal(self, key: str, value: object) -> ValueError:
+        path = self.folder / "config.json"
+        return ValueError(f"{path} has {key}={value!r}, but it is not implemented")
+
+    @cached_property
+    def stored(self) -> dict[str, Stored]:
+        """The tensors of the files, not yet read."""
+        if (quantization := self.file.given.get("quantization_config")) is not None:
+            raise self._refusal("quantization_config", quantization)
+        found = {k: t for file in self._files() for k, t in read_tensors(file).tensors.items()}
+        stored = {name: tensor for name, tensor in found.items() if not self._is_extra(name)}
+        if skipped := len(found) - len(stored):
+            self.notes.append(
+                f"as in transformers, {skipped} tensors of multi-token prediction are left out"
             )
-    for name, parameter in parameters.items():
-        flip, entry = is_transposed(name, parameter.ndim), stored[name]
-        shape = parameter.shape[::-1] if flip else parameter.shape
-        if entry.shape != shape or not is_float(entry.dtype):
+        # Checked before the model is built, since a mistyped size could fill the memory.
+        held = sum(math.prod(tensor.shape) for tensor in stored.values())
+        if (needed := self.config.count_weights()) > 4 * held + 10**6:
             raise ValueError(
-                f"{name} in {folder} is {entry.dtype} {entry.shape}, but config.json needs floats "
-                f"of shape {shape}"
+                f"the sizes in {self.folder / 'config.json'} need {needed:,} weights, but its "
+                f"files hold only {held:,}"
             )
-        array = entry.load().T if flip else entry.load()
-        parameter.value = DistArray.without_mesh(array.astype(parameter.dtype, order="C"))
-    return model
+        return stored
 
+    def _files(self) -> list[Path]:
+        named = self.file.given.get("transformers_weights")
+        present = [name for name in _FILES if (self.folder / name).is_file()]
+        names = [str(named or next(iter(present), _FILES[0]))]
+        if names[0].endswith(".json"):
+            shards = read_json(self.folder / names[0]).get("weight_map")
+            if not isinstance(shards, dict):
+                raise ValueError(f"{self.folder / names[0]} must have a weight_map")
+            names = sorted(set(map(str, shards.values())))
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise ValueError(f"{self.folder} lacks {name}, which should hold its weights")
+        return [self.folder / name for name in names]
 
-def checkpoint_name(name: str) -> str:
-    """A parameter's name in the files."""
-    name = name.replace(".mlp.gate.gate.", ".block_sparse_moe.gate.")
-    return re.sub(
-        r"\.mlp\.experts\.(\d+)\.(\w+)",
-        lambda found: f".block_sparse_moe.experts.{found[1]}.{_EXPERT_WEIGHTS[found[2]]}",
-        name,
-    )
+    def _is_extra(self, name: str) -> bool:
+        """Whether a tensor is of the layers that predict further tokens. They follow the last."""
+        first, layer = self.config.num_hidden_layers, re.match(r"model\.layers\.(\d+)\.", name)
+        if layer:
+            return first <= int(layer[1]) < first + self.file.extra_layers
+        return name.startswith("model.mtp_")
 
-
-def is_transposed(name: str, ndim: int) -> bool:
-    """The files hold a Linear's weight as [out, in]."""
-    return ndim == 2 and "embed_" not in name
-
-
-def read_config(path: Path, dtype: str) -> LlamaConfig:
-    given = _read_json(path)
-    kind = given.get("model_type")
-    classes = given.get("architectures") or [f"{str(kind).title()}ForCausalLM"]
-    if kind not in tuple(_DEFAULTS) or classes != [f"{kind.title()}ForCausalLM"]:
-        raise ValueError(
-            f"{path} describes the architecture {kind} ({classes[0]}), but only LlamaForCausalLM "
-            "and MixtralForCausalLM are implemented"
-        )
-    for source in ("rope_parameters", "rope_scaling"):
-        rope = dict(given.get(source) or {})
-        rope_type = rope.pop("rope_type", None) or rope.pop("type", None) or "default"
-        if rope_type != "default" or set(rope) - {"rope_theta", "partial_rotary_factor", "type"}:
-            raise ValueError(f"{path} has {source} {given[source]}: no rope scaling is implemented")
-        given |= rope
-    for key, neutral in _NEUTRAL.items():
-        if given.get(key) is not None and given[key] not in neutral:
-            remedy = f"only {neutral[0]!r} is" if neutral else "it is not"
-            raise ValueError(f"{path} has {key}={given[key]!r}, but {remedy} implemented")
-    for key in _SIZES:
-        if type(given.get(key)) is not int or given[key] < 1:
+    def _require_fit(self, entries: dict[str, Entry]) -> None:
+        folder, stored = self.folder, self.stored
+        if absent := [name for name in entries if name not in stored]:
+            raise ValueError(f"{folder} lacks the tensor {absent[0]} ({len(absent)} are missing)")
+        for name, tensor in stored.items():
+            if name not in entries:
+                if not name.endswith("inv_freq"):
+                    raise ValueError(
+                        f"{folder} has the tensor {name}, which its config.json has no use for"
+                    )
+                continue
+            shape = entries[name].shape
+            shapes = (shape, (1, *shape)) if "moe_statics" in name else (shape,)
+            if tensor.shape not in shapes or not is_float(tensor.dtype):
+                raise ValueError(
+                    f"{name} in {folder} is {tensor.dtype} {tensor.shape}, but config.json needs "
+                    f"floats of shape {shape}"
+                )
+        both = self.config.tie_word_embeddings and EMBEDDING in stored and HEAD in stored
+        if both and not np.array_equal(stored[EMBEDDING].load(), stored[HEAD].load()):
             raise ValueError(
-                f"{path} must give {key} as a positive integer, not {given.get(key)!r}"
+                f"{folder} has tie_word_embeddings, but its {HEAD} differs from {EMBEDDING}"
             )
-    known = {field.name for field in fields(LlamaConfig)} - set(_UNREAD[kind])
-    options = _DEFAULTS[kind] | {key: value for key, value in given.items() if key in known}
-    for key, value in options.items():
-        if not isinstance(value, int | float) and not (value is None and key in _OPTIONAL):
-            raise ValueError(f"{path} must give {key} as a number or a boolean, not {value!r}")
-    return LlamaConfig(**options, dtype=dtype)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        found = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise ValueError(f"{path.parent} is not a model folder: it has no {path.name}") from None
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(found, dict):
-        raise ValueError(f"{path} must hold one JSON object")
-    return found
-
-
-def _tensors(folder: Path) -> dict[str, Stored]:
-    index, names = folder / "model.safetensors.index.json", ["model.safetensors"]
-    if not (folder / names[0]).exists() and index.exists():
-        names = sorted(set(_read_json(index).get("weight_map", {}).values()))
-    for name in names:
-        if not (folder / name).is_file():
-            raise ValueError(f"{folder} lacks {name}: the weights must be in safetensors files")
-    return {key: t for name in names for key, t in read_tensors(folder / name).tensors.items()}

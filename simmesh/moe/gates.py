@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from kernels_cupy.checks import valid_scores
-from simmesh.comm.processes import world
-from simmesh.layout import NO_MESH, Layout, R, Shape
+from simmesh.comm.transport import share
+from simmesh.layout import Layout, R, Shape
 from simmesh.moe.balance import balance_loss
 from simmesh.moe.capacity import drop_by_position
 from simmesh.moe.kernels import BASIS, RANDOM_ROUTING, SCORES_OF, TOP_EXPERTS
@@ -106,10 +106,8 @@ class NaiveGate(Layer):
 
 def _has_nan(value: DistArray) -> bool:
     """Each process searches its own blocks, and all learn the answer, so that all can raise."""
-    found = any((block != block).any() for block in value.blocks.arrays)
-    if value.mesh is NO_MESH:
-        return found
-    return any(world().allgather(("the search for NaN in", value), found))
+    found = [bool((block != block).any()) for block in value.blocks.arrays]
+    return any(share(("the search for NaN in", value), value.blocks.spread, found))
 
 
 class _LastCall:

@@ -57,7 +57,7 @@ COUNT_SLOTS = Op(
     "count_slots",
     lambda ids, n_expert: ops_for(ids).number_count(ids, n_expert),
     (),
-    lambda shape, n_expert: Signature(f"{letters(len(shape))}->_", shape=(n_expert,)),
+    lambda shape, n_expert=1: Signature(f"{letters(len(shape))}->_", shape=(n_expert,)),
     dtype=_ids,
 )
 SCORES_OF = Op(

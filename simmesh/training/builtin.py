@@ -1,48 +1,27 @@
-"""The scenarios that `simmesh verify` knows by name, and those that it makes of model folders."""
+"""The scenarios that `simmesh verify` knows by name."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from simmesh import moe, nn, optim
-from simmesh.formats import read_tensors
 from simmesh.layout import ProcessMesh
-from simmesh.models import Llama, LlamaConfig, causal_lm_loss, demo, llama_config
-from simmesh.models.llama import SwiGLU, next_token_labels, valid_tokens
-from simmesh.models.pretrained import checkpoint_name, is_transposed, load_pretrained
+from simmesh.models import demo
+from simmesh.models.llama import SwiGLU
 from simmesh.parallel.api import parallelize
 from simmesh.parallel.data import shard_dataloader
 from simmesh.parallel.expert_parallel import ExpertParallel
 from simmesh.parallel.tensor_parallel import ColWiseParallel, RowWiseParallel
 from simmesh.tensor import Tensor, random
 from simmesh.tensor.tensor import as_dtype
-from simmesh.training.run import OUTPUT
-from simmesh.training.scenario import Build, Scenario
-
-
-@dataclass(frozen=True)
-class Options:
-    """The command's flags. A model's size follows `mesh`, in the one-rank run too."""
-
-    mesh: ProcessMesh
-    steps: int = 5
-    dtype: str = "float32"
-    inputs: Path | None = None
-    sequence_parallel: bool = False
-    sharding_level: int = 0
-    micro_batches: int = 1
-
-
-class Builds(NamedTuple):
-    parallel: Build
-    reference: Build | None = None
+from simmesh.training import language_models
+from simmesh.training.builds import Builds, Options
+from simmesh.training.scenario import Scenario
 
 
 def _normal(options: Options, *shapes: tuple[int, ...]) -> Iterator[tuple[np.ndarray, ...]]:
@@ -100,9 +79,7 @@ def _moe(gate: Callable[..., moe.NaiveGate], options: Options) -> Builds:
     def build(mesh: ProcessMesh) -> Scenario:
         model, dim = _MoENet(gate, groups, options.dtype), demo.expert_dim(mesh)
         plan: dict[str, Any] = {"moe": ExpertParallel(dim)}
-        for name in [name for name in mesh.dim_names if name in demo.TENSOR_DIMS and name != dim][
-            :1
-        ]:
+        for name in [name for name in demo.tensor_dims(mesh) if name != dim][:1]:
             plan[".*(gate|up)_proj"] = ColWiseParallel(mesh_dim=name)
             plan[".*down_proj"] = RowWiseParallel(mesh_dim=name)
         optimizer = optim.AdamW(
@@ -115,75 +92,6 @@ def _moe(gate: Callable[..., moe.NaiveGate], options: Options) -> Builds:
         return Scenario(model, optimizer, loader, _moe_loss)
 
     return Builds(build)
-
-
-def _language_model(make: Callable[[], Llama], options: Options, length: int) -> Builds:
-    """The reference is the plain model: no plan, no mesh and no micro-batches."""
-    data_dims = [name for name in options.mesh.dim_names if name in ("dp", "ep")]
-    rows = options.micro_batches * math.prod(map(options.mesh.get_dim_size, data_dims))
-    given = None if options.inputs is None else _read_input_ids(options.inputs)
-
-    def plain(_: ProcessMesh) -> Scenario:
-        model, draw = make(), random.generator()
-        shape = (rows, min(length, model.config.sliding_window or length))
-        drawn = (draw.integers(model.config.vocab_size, size=shape) for _ in range(options.steps))
-        batches = ((ids, next_token_labels(ids)) for ids in (drawn if given is None else [given]))
-        optimizer = optim.AdamW(1e-3, model.parameters(), grad_clip=optim.ClipGradByGlobalNorm(1.0))
-        return Scenario(
-            model, optimizer, batches, causal_lm_loss, weight=valid_tokens, export=_as_stored
-        )
-
-    def parallel(mesh: ProcessMesh) -> Scenario:
-        scenario = plain(mesh)
-        config = llama_config(
-            scenario.model, mesh, options.sequence_parallel, options.sharding_level
-        )
-        parallelize(scenario.model, scenario.optimizer, mesh, config)
-        scenario.batches = shard_dataloader(scenario.batches, mesh, shard_dims=data_dims)
-        scenario.micro_batches = options.micro_batches
-        return scenario
-
-    return Builds(parallel, plain)
-
-
-def _as_stored(name: str, tensor: Tensor) -> tuple[str, Tensor]:
-    """Gradients under the checkpoint's own names and orientation."""
-    if name.startswith("grad."):
-        return checkpoint_name(name), tensor.T if is_transposed(name, tensor.ndim) else tensor
-    return "logits" if name == OUTPUT else name, tensor
-
-
-def _read_input_ids(path: Path) -> np.ndarray:
-    tensors = read_tensors(path).tensors
-    if "input_ids" not in tensors and len(tensors) != 1:
-        raise ValueError(f"{path} has no tensor named input_ids, only {list(tensors)[:8]}")
-    ids = np.atleast_2d((tensors.get("input_ids") or next(iter(tensors.values()))).load())
-    if ids.dtype.kind not in "iu" or ids.ndim != 2 or ids.shape[1] < 2 or not len(ids):
-        raise ValueError(
-            f"input_ids in {path} is {ids.dtype} {ids.shape}, but must be integers of shape "
-            "[batch, length], with 2 tokens or more"
-        )
-    return ids.astype(np.int64)
-
-
-def _llama(experts: bool, options: Options) -> Builds:
-    sizes = dict(zip(options.mesh.dim_names, options.mesh.shape, strict=True))
-    kv_heads = math.lcm(4, sizes.get("mp", 1))
-    config = LlamaConfig(
-        hidden_size=64,
-        intermediate_size=96,
-        num_hidden_layers=max(2, sizes.get("pp", 1)),
-        num_attention_heads=math.lcm(8, kv_heads),
-        num_key_value_heads=kv_heads,
-        head_dim=8,
-        num_local_experts=math.lcm(4, sizes.get("ep", 1)) if experts else 0,
-        dtype=options.dtype,
-    )
-    return _language_model(lambda: Llama(config), options, length=16)
-
-
-def from_folder(folder: Path, options: Options) -> Builds:
-    return _language_model(lambda: load_pretrained(folder, options.dtype), options, length=16)
 
 
 class BuiltIn(NamedTuple):
@@ -201,7 +109,8 @@ SCENARIOS = {
     "moe-topk": BuiltIn(
         "ep=4", partial(_moe, partial(moe.TopKGate, renormalize="before_drop", capacity_factor=0.9))
     ),
-    "llama": BuiltIn("dp=2,mp=2,pp=2", partial(_llama, False)),
-    "mixtral": BuiltIn("dp=2,ep=2,mp=2", partial(_llama, True)),
+    "llama": BuiltIn("dp=2,mp=2,pp=2", language_models.llama),
+    "mixtral": BuiltIn("dp=2,ep=2,mp=2", language_models.mixtral),
+    "deepseek": BuiltIn("dp=2,ep=2,mp=2", language_models.deepseek),
 }
-LANGUAGE_MODELS = ("llama", "mixtral")
+LANGUAGE_MODELS = ("llama", "mixtral", "deepseek")

@@ -194,10 +194,8 @@ def test_a_bfloat16_checkpoint_in_several_files(folder):
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, "architecture gpt2"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope scaling"),
-        ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 1}}, "rope scaling"),
+        ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 9}}, "rope scaling"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"sliding_window": 11}, "would bind"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "has no use for"),
         ({"tie_word_embeddings": True}, "lm_head.weight"),
