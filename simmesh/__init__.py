@@ -9,6 +9,7 @@ from simmesh.layout import LayoutError, Partial, Placement, ProcessMesh, Replica
 from simmesh.layout.drawable import Drawable
 from simmesh.tensor import Tensor
 from simmesh.tensor.autograd import no_grad
+from simmesh.tensor.default_mesh import get_mesh, set_mesh
 from simmesh.tensor.ops.elementwise import (
     exp,
     log,
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from simmesh.parallel.data import accumulate_gradients, shard_dataloader
     from simmesh.parallel.expert_parallel import ExpertParallel
     from simmesh.parallel.pipeline import SplitPoint
+    from simmesh.parallel.plan import PlanBase
     from simmesh.parallel.sequence_parallel import (
         SequenceParallelBegin,
         SequenceParallelDisable,
@@ -91,6 +93,7 @@ _LAZY = {
     "parallel.data": "accumulate_gradients shard_dataloader",
     "parallel.expert_parallel": "ExpertParallel",
     "parallel.pipeline": "SplitPoint",
+    "parallel.plan": "PlanBase",
     "parallel.sequence_parallel": (
         "SequenceParallelBegin SequenceParallelDisable SequenceParallelEnable SequenceParallelEnd"
     ),
@@ -130,6 +133,7 @@ __all__ = [
     "LayoutError",
     "Partial",
     "Placement",
+    "PlanBase",
     "PrepareLayerInput",
     "PrepareLayerOutput",
     "ProcessError",
@@ -157,6 +161,7 @@ __all__ = [
     "dtensor_from_local_list",
     "exp",
     "expand_dims",
+    "get_mesh",
     "load_pretrained",
     "local_map",
     "local_tensor_list_from_dtensor",
@@ -180,6 +185,7 @@ __all__ = [
     "relu",
     "reshard",
     "seed",
+    "set_mesh",
     "shard_dataloader",
     "shard_layer",
     "shard_optimizer",

@@ -78,8 +78,8 @@ class World:
     def require_outside_rank(self, call: Call) -> None:
         if self.inside_rank:
             raise ValueError(
-                f"{call[0]} needs other ranks, but a local_map function sees only its own rank's "
-                "blocks: pass the tensor as an argument, or reshard outside"
+                f"{call[0]} needs other ranks, but a function in spawn or local_map sees only "
+                "its own rank's blocks: use sm.dist's collectives, or do this outside"
             )
 
     def allgather(self, call: Call, value: Any) -> list[Any]:

@@ -14,8 +14,8 @@ from simmesh.layout.drawable import Drawable
 class Collective:
     """One call, over all the groups of its mesh dim."""
 
-    kind: str  # all_gather, all_reduce, reduce_scatter, all_to_all or send_recv
-    mesh_dim: str | None  # None between meshes
+    kind: str  # a collective's name, such as all_reduce, or send_recv
+    mesh_dim: str | None  # None between meshes, or over the whole of a rank program's
     bytes: int  # sent between different ranks; a ring's count for the reductions
     what: str = field(default="", compare=False)  # the tensor and its placements
 

@@ -90,7 +90,7 @@ class MoELayer(Layer):
         """Whole tokens, split over the expert dim and over at most one data dim."""
         mesh, expert_dim = self.expert_mesh or (given.mesh, None)
         if mesh is NO_MESH:
-            mesh = next((p.process_mesh for p in self.parameters() if p.process_mesh), NO_MESH)
+            mesh = next((p.process_mesh for p in self.all_parameters() if p.process_mesh), NO_MESH)
         if given.mesh not in (NO_MESH, mesh):
             raise LayoutError(f"the experts are on {mesh}, but x is {given}: reshard it there")
         held = given.placements or (R,) * mesh.ndim
@@ -98,7 +98,7 @@ class MoELayer(Layer):
         data_dims = [dim for axis in layout.splits[:-1] for dim, _ in axis if dim != expert_dim]
         if data_dims:
             # A tensor-parallel expert needs all of its tokens on each of its ranks.
-            weights = [p.layout for p in self.experts.parameters()]
+            weights = [p.layout for p in self.experts.all_parameters()]
             busy = {dim for w in weights for axis in w.splits for dim, _ in axis}
             data_dims = [dim for dim in data_dims if dim not in busy]
         for dim, placement in enumerate(layout.placements):
