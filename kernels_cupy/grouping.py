@@ -20,7 +20,7 @@ from kernels_cupy.launch import (
     zeros,
 )
 
-WINDOW = 1024  # as in grouping.cu
+WINDOW = 1024  # as in ranking.cuh
 CHUNK = 2048  # likewise; a tile is a whole number of chunks
 MAX_TILES = 256  # enough to fill a GPU, and few enough for each block to sum those before it
 ONE_LAUNCH = 16384  # up to this many slots, a second launch costs more than it saves

@@ -91,7 +91,7 @@ def instances(template: str, *arguments: Iterable[str]) -> list[str]:
 
 
 class Kernels:
-    """The kernels of one .cu file. They compile on first use, and CuPy keeps the result on disk."""
+    """The kernels of one .cu file. They compile on first use."""
 
     def __init__(self, file: str, *names: str) -> None:
         self.file, self.names = file, names
@@ -99,12 +99,15 @@ class Kernels:
         self._functions: dict[str, Any] = {}
 
     def source(self) -> str:
-        # The header is pasted in because CuPy's cache would not notice a change to an include.
-        folder = Path(__file__).parent
-        header = (folder / "common.cuh").read_text()
-        above, below = (folder / self.file).read_text().split('#include "common.cuh"')
-        line = above.count("\n") + 1
-        return f'#line 1 "common.cuh"\n{header}#line {line} "{self.file}"\n{below}'
+        # Headers are pasted in because CuPy's cache would not notice a change to an include.
+        folder, lines = Path(__file__).parent, []
+        for number, line in enumerate((folder / self.file).read_text().splitlines(), 1):
+            if line.startswith("#include"):
+                header = line.split('"')[1]
+                text = (folder / header).read_text()
+                line = f'#line 1 "{header}"\n{text}#line {number + 1} "{self.file}"'
+            lines.append(line)
+        return "\n".join(lines) + "\n"
 
     def launch(self, name: str, n_thread: int, *args: Any) -> None:
         """Run at least `n_thread` threads of a kernel, on the current stream."""
