@@ -51,6 +51,16 @@ def group_by_expert(x: Shaped, n_expert: int) -> None:
     _can_count("x", x, x.size)
 
 
+def group_padded(x: Shaped, n_expert: int, block_size: int) -> int:
+    """Also returns the most blocks that the slots can fill."""
+    _array("x", x, "integer")
+    n_busy = min(_at_least("n_expert", n_expert, 0), x.size)
+    block_size = _at_least("block_size", block_size, 1)
+    n_block = (x.size + n_busy * (block_size - 1)) // block_size
+    _can_count("x", x, n_block * block_size)
+    return n_block
+
+
 def limit_by_capacity(expert_count: Shaped, capacity: Shaped, n_worker: int) -> None:
     _array("capacity", capacity, "integer", ("n_expert",))
     _per_worker(expert_count, capacity.size, _at_least("n_worker", n_worker, 1))
@@ -62,6 +72,13 @@ def prune_gate_by_capacity(
     _array("gate_idx", gate_idx, "integer")
     n_expert, n_worker = _at_least("n_expert", n_expert, 0), _at_least("n_worker", n_worker, 1)
     _per_worker(expert_count, n_expert, n_worker)
+
+
+def prune_gate_by_score(gate_idx: Shaped, scores: Shaped, capacity: Shaped) -> None:
+    _array("gate_idx", gate_idx, "integer")
+    _array("scores", scores, "float", gate_idx.shape, "that of gate_idx")
+    _array("capacity", capacity, "integer", ("n_expert",))
+    _can_count("gate_idx", gate_idx, gate_idx.size)
 
 
 def random_routing(topk_idx: Shaped, topk_value: Shaped, prob: Shaped, topk: int) -> None:
@@ -178,6 +195,13 @@ def valid_scores(name: str, scores: NDArray[Any]) -> None:
             f"{first(name, scores, nan)}: NaN has no order, so it cannot be routed. "
             "Find what produced it; to mask an expert, use -inf"
         )
+
+
+def valid_bids(gate_idx: NDArray[Any], scores: NDArray[Any], capacity: NDArray[Any]) -> None:
+    """The values that `prune_gate_by_score` takes. A dropped slot's score may be anything."""
+    valid_ids("gate_idx", gate_idx, capacity.size)
+    valid_scores("scores", np.where(gate_idx == DROPPED, 0, scores))
+    valid_counts("capacity", capacity)
 
 
 def valid_logits(logits: NDArray[Any], score: str) -> None:

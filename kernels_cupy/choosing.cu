@@ -8,7 +8,6 @@ template <class T>
 __global__ void topk(const T* __restrict__ scores, i64 n_token, int n_expert, i64 k, int team,
                      T* values, i64* indices, Status* status) {
   using Key = decltype(order_key(T{}));
-  constexpr Key HIGHEST = ~0ULL >> (65 - 8 * sizeof(Key));
   const int member = threadIdx.x & (team - 1);
   const i64 token = global_thread() >> __popc(team - 1);
   // A team past the end repeats the last token, because shuffles need the whole warp.
@@ -21,19 +20,15 @@ __global__ void topk(const T* __restrict__ scores, i64 n_token, int n_expert, i6
   }
   if (any_nan) complain(status);
 
-  Choice<Key> previous = {HIGHEST, -1};
+  Choice<Key> previous = {HIGHEST<Key>, -1};
   for (i64 place = 0; place < k; place++) {
-    Choice<Key> best = {-HIGHEST - 1, 0};
+    Choice<Key> best = {-HIGHEST<Key> - 1, 0};
 #pragma unroll 8
     for (int expert = member; expert < n_expert; expert += team) {
       Choice<Key> choice = {order_key(row[expert]), expert};
       if (previous.before(choice) && choice.key > best.key) best = choice;
     }
-    for (int step = team / 2; step > 0; step /= 2) {
-      Choice<Key> rival = {__shfl_xor_sync(ALL_LANES, best.key, step),
-                           __shfl_xor_sync(ALL_LANES, best.expert, step)};
-      if (rival.before(best)) best = rival;
-    }
+    best = best_in_team(best, team);
     if (member == 0 && token < n_token) {
       values[token * k + place] = row[best.expert];
       indices[token * k + place] = best.expert;

@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from kernels_cupy import checks
+from kernels_cupy.arguments import explained
 from kernels_cupy.launch import (
     FLOATS,
     IDS,
     DeviceArray,
     Kernels,
     c_type,
+    count_tokens,
     dense,
     empty,
     float_format,
@@ -20,8 +22,6 @@ from kernels_cupy.launch import (
     zeros,
 )
 
-MAX_EXPERTS = 2**30  # topk numbers them with an int
-
 KERNELS = Kernels(
     "choosing.cu",
     *instances("topk", FLOATS.values()),
@@ -30,6 +30,7 @@ KERNELS = Kernels(
 )
 
 
+@explained
 def topk(scores: DeviceArray, k: int) -> tuple[DeviceArray, DeviceArray]:
     """The `k` largest scores on the last axis, descending, and their int64 indices.
 
@@ -38,10 +39,7 @@ def topk(scores: DeviceArray, k: int) -> tuple[DeviceArray, DeviceArray]:
     scores = dense("scores", scores)
     checks.topk(scores, k)
     n_expert, shape = scores.shape[-1], (*scores.shape[:-1], int(k))
-    if n_expert > MAX_EXPERTS:
-        raise ValueError(f"scores has {n_expert} experts; split it into at most {MAX_EXPERTS}")
-    n_token = scores.size // n_expert
-    team = team_size(n_expert)
+    n_token, team = count_tokens("scores", scores), team_size(n_expert)
     values, indices = empty(shape, scores.dtype), empty(shape, np.int64)
     args = scores, n_token, np.int32(n_expert), int(k), np.int32(team), values, indices
     KERNELS.launch(f"topk<{c_type(scores.dtype)}>", n_token * team, *args, status.address())
@@ -50,6 +48,7 @@ def topk(scores: DeviceArray, k: int) -> tuple[DeviceArray, DeviceArray]:
     return values, indices
 
 
+@explained
 def topk_grad(grad: DeviceArray, indices: DeviceArray, n_expert: int) -> DeviceArray:
     """The gradient of `topk`'s scores, given that of its values."""
     grad, indices = dense("grad", grad), dense("indices", indices)
@@ -63,6 +62,7 @@ def topk_grad(grad: DeviceArray, indices: DeviceArray, n_expert: int) -> DeviceA
     return scores_grad
 
 
+@explained
 def random_routing(
     topk_idx: DeviceArray, topk_value: DeviceArray, prob: DeviceArray, topk: int = 2
 ) -> DeviceArray:

@@ -43,8 +43,18 @@ __device__ inline float mul(float a, float b) {
   asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+__device__ inline float sub(float a, float b) {
+  asm("sub.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+__device__ inline float divide(float a, float b) {
+  asm("div.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 __device__ inline double add(double a, double b) { return __dadd_rn(a, b); }
 __device__ inline double mul(double a, double b) { return __dmul_rn(a, b); }
+__device__ inline double sub(double a, double b) { return __dsub_rn(a, b); }
+__device__ inline double divide(double a, double b) { return __ddiv_rn(a, b); }
 __device__ inline double float_to_double(float x) {
   double y;
   asm("cvt.f64.f32 %0, %1;" : "=d"(y) : "f"(x));
@@ -93,6 +103,15 @@ __device__ inline double load(const void* array, i64 format, i64 i) {
   if (format == FLOAT32) return float_to_double(static_cast<const float*>(array)[i]);
   if (format == FLOAT16) return float_to_double(widen(static_cast<const Half*>(array)[i]));
   return float_to_double(widen(static_cast<const BFloat16*>(array)[i]));
+}
+
+// In the type of the arithmetic, and without the slow detour through double where there is no need.
+template <class Real>
+__device__ Real load_as(const void* array, i64 format, i64 i) {
+  if (format == (sizeof(Real) == 4 ? FLOAT32 : FLOAT64)) return static_cast<const Real*>(array)[i];
+  Real x;
+  narrow(load(array, format, i), x);
+  return x;
 }
 
 __device__ inline void store(void* array, i64 format, i64 i, double x) {

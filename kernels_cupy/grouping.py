@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from kernels_cupy import checks
+from kernels_cupy.arguments import explained
 from kernels_cupy.launch import (
     BLOCK,
     IDS,
@@ -12,6 +13,7 @@ from kernels_cupy.launch import (
     DeviceArray,
     Kernels,
     c_type,
+    capturing,
     ceil_div,
     dense,
     empty,
@@ -35,6 +37,7 @@ KERNELS = Kernels(
 )
 
 
+@explained
 def number_count(numbers: DeviceArray, upper_range: int) -> DeviceArray:
     """How many slots chose each expert. Ids outside [0, upper_range) are skipped."""
     numbers = dense("numbers", numbers)
@@ -42,6 +45,7 @@ def number_count(numbers: DeviceArray, upper_range: int) -> DeviceArray:
     return _totals(numbers, int(upper_range), None)
 
 
+@explained
 def assign_pos(x: DeviceArray, cum_count: DeviceArray) -> DeviceArray:
     """The slots grouped by expert, ascending within each, without the dropped ones.
 
@@ -52,17 +56,19 @@ def assign_pos(x: DeviceArray, cum_count: DeviceArray) -> DeviceArray:
     return _assign(x, cum_count, _table(x, cum_count.size))
 
 
+@explained
 def group_by_expert(x: DeviceArray, n_expert: int) -> tuple[DeviceArray, DeviceArray]:
     """`number_count` and `assign_pos` in one go: the counts and the positions, in `x`'s dtype."""
     x = dense("x", x)
     checks.group_by_expert(x, n_expert)
     n_expert = int(n_expert)
-    table = _new_table(x, n_expert)
-    counts, cum_count = _totals(x, n_expert, table), empty(n_expert, x.dtype)
+    counts, table = count_by_tile(x, n_expert)
+    cum_count = empty(n_expert, x.dtype)
     KERNELS.launch(f"running_total<{c_type(x.dtype)}>", BLOCK, counts, n_expert, cum_count)
     return counts, _assign(x, cum_count, table)
 
 
+@explained
 def limit_by_capacity(
     expert_count: DeviceArray, capacity: DeviceArray, n_worker: int
 ) -> DeviceArray:
@@ -79,6 +85,7 @@ def limit_by_capacity(
     return granted
 
 
+@explained
 def prune_gate_by_capacity(
     gate_idx: DeviceArray, expert_count: DeviceArray, n_expert: int, n_worker: int
 ) -> DeviceArray:
@@ -88,17 +95,41 @@ def prune_gate_by_capacity(
     pruned = empty(gate_idx.shape, gate_idx.dtype)
     name = f"prune_gate_by_capacity<{c_type(gate_idx.dtype)}, {c_type(expert_count.dtype)}>"
     args = _table(gate_idx, expert_count.size), expert_count, pruned, status.address()
-    _launch(name, gate_idx, _tile(gate_idx), expert_count.size, *args)
+    KERNELS.launch(name, *tiling(gate_idx, expert_count.size), *args)
     if status.invalid():
         checks.valid_ids("gate_idx", gate_idx.get(), expert_count.size)
         checks.valid_counts("expert_count", expert_count.get())
     return pruned
 
 
+def count_by_tile(ids: DeviceArray, n_expert: int) -> tuple[DeviceArray, DeviceArray | None]:
+    """Each expert's slots, and from the same launch their `_table`."""
+    table = _new_table(ids, n_expert)
+    return _totals(ids, n_expert, table), table
+
+
+def tiling(
+    ids: DeviceArray, n_expert: int, tile: int | None = None
+) -> tuple[int, DeviceArray, int, int, int]:
+    """The threads for a kernel that works by tiles, and the four arguments that it starts with.
+
+    There is a block for each tile and window. Empty input still gets one, to check the counts.
+    """
+    tile = tile or _tile(ids)
+    n_block = (ceil_div(ids.size, tile) or 1) * (ceil_div(n_expert, WINDOW) or 1)
+    return n_block * BLOCK, ids, ids.size, tile, n_expert
+
+
 def _assign(x: DeviceArray, cum_count: DeviceArray, table: DeviceArray | None) -> DeviceArray:
+    if capturing.get():
+        raise RuntimeError(
+            "assign_pos and group_by_expert wait for the length of pos, which a graph cannot do; "
+            "use group_padded, with block_size=1 for no padding"
+        )
     pos, n_expert = empty(x.size, cum_count.dtype), cum_count.size
     name = f"assign_pos<{c_type(x.dtype)}, {c_type(cum_count.dtype)}>"
-    _launch(name, x, _tile(x), n_expert, table, cum_count, pos, status.address(even_unchecked=True))
+    args = table, cum_count, pos, status.address(even_unchecked=True)
+    KERNELS.launch(name, *tiling(x, n_expert), *args)
     invalid, size = status.wait()
     if invalid:
         ids = x.get()
@@ -112,8 +143,8 @@ def _totals(ids: DeviceArray, n_expert: int, table: DeviceArray | None) -> Devic
     """Each expert's slots. Also fills `table`, if given."""
     one_block = ids.size <= ONE_LAUNCH  # with no atomics, nothing has to be zeroed first
     totals = (empty if one_block else zeros)(n_expert, ids.dtype)
-    tile = ONE_LAUNCH if one_block else _tile(ids)
-    _launch(f"count<{c_type(ids.dtype)}>", ids, tile, n_expert, table, totals)
+    tiles = tiling(ids, n_expert, ONE_LAUNCH if one_block else None)
+    KERNELS.launch(f"count<{c_type(ids.dtype)}>", *tiles, table, totals)
     return totals
 
 
@@ -121,7 +152,7 @@ def _table(ids: DeviceArray, n_expert: int) -> DeviceArray | None:
     """Each expert's slots in each tile, or None for an input so small that it needs no table."""
     table = _new_table(ids, n_expert)
     if table is not None:
-        _launch(f"count<{c_type(ids.dtype)}>", ids, _tile(ids), n_expert, table, None)
+        KERNELS.launch(f"count<{c_type(ids.dtype)}>", *tiling(ids, n_expert), table, None)
     return table
 
 
@@ -133,9 +164,3 @@ def _new_table(ids: DeviceArray, n_expert: int) -> DeviceArray | None:
 
 def _tile(ids: DeviceArray) -> int:
     return CHUNK * (ceil_div(ids.size, MAX_TILES * CHUNK) or 1)
-
-
-def _launch(name: str, ids: DeviceArray, tile: int, n_expert: int, *args: object) -> None:
-    """A block for each tile and window. Empty input still gets one, to check the counts."""
-    n_block = (ceil_div(ids.size, tile) or 1) * (ceil_div(n_expert, WINDOW) or 1)
-    KERNELS.launch(name, n_block * BLOCK, ids, ids.size, tile, n_expert, *args)

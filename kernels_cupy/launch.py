@@ -21,10 +21,12 @@ import numpy as np
 DeviceArray: TypeAlias = Any  # a cupy.ndarray
 
 WARP, BLOCK = 32, 256  # as in common.cuh
+MAX_EXPERTS = 2**30  # the kernels that choose among them number them with an int
 IDS = {"int32": "int", "int64": "i64"}
 FLOATS = {"float16": "Half", "bfloat16": "BFloat16", "float32": "float", "float64": "double"}
 
 _checking = ContextVar("checking", default=True)
+capturing = ContextVar("capturing", default=False)  # whether a `Graph` is being recorded
 
 
 @contextlib.contextmanager
@@ -78,6 +80,12 @@ def float_format(dtype: np.dtype[Any]) -> int:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def count_tokens(name: str, scores: DeviceArray) -> int:
+    if (n_expert := scores.shape[-1]) > MAX_EXPERTS:
+        raise ValueError(f"{name} has {n_expert} experts; split it into at most {MAX_EXPERTS}")
+    return int(scores.size // n_expert)
 
 
 def team_size(n_expert: int) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kernels_cupy import checks
+from kernels_cupy.arguments import explained
 from kernels_cupy.launch import (
     IDS,
     WARP,
@@ -43,6 +44,7 @@ KERNELS = Kernels(
 )
 
 
+@explained
 def permute(x: DeviceArray, pos: DeviceArray, topk: int) -> DeviceArray:
     """Each slot's token, in the order of `pos`: `x[pos // topk]`. A -1 gives a row of zeros."""
     x, pos = dense("x", x), dense("pos", pos)
@@ -57,6 +59,7 @@ def permute(x: DeviceArray, pos: DeviceArray, topk: int) -> DeviceArray:
     return rows
 
 
+@explained
 def permute_grad(grad: DeviceArray, pos: DeviceArray, n_token: int, topk: int) -> DeviceArray:
     """The gradient of `permute`'s `x`: each token's rows, summed in slot order."""
     grad, pos = dense("grad", grad), dense("pos", pos)
@@ -64,6 +67,7 @@ def permute_grad(grad: DeviceArray, pos: DeviceArray, n_token: int, topk: int) -
     return _combine(grad, pos, None, int(n_token), int(topk))
 
 
+@explained
 def combine(rows: DeviceArray, pos: DeviceArray, weights: DeviceArray) -> DeviceArray:
     """For each token, the sum of its slots' rows times their weights, in slot order.
 
@@ -75,6 +79,7 @@ def combine(rows: DeviceArray, pos: DeviceArray, weights: DeviceArray) -> Device
     return _combine(rows, pos, weights, *weights.shape)
 
 
+@explained
 def combine_grad(
     grad: DeviceArray, rows: DeviceArray, pos: DeviceArray, weights: DeviceArray
 ) -> tuple[DeviceArray, DeviceArray]:

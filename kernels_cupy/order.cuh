@@ -13,6 +13,18 @@ __device__ inline i64 order_key(double x) {
   return signed_magnitude(__double_as_longlong(x), 0x7fffffffffffffffLL);
 }
 
+// The float that has this key.
+__device__ inline float value_of(int key) {
+  return __uint_as_float(key < 0 ? -unsigned(key) | 1u << 31 : key);
+}
+__device__ inline double value_of(i64 key) {
+  return __longlong_as_double(key < 0 ? -u64(key) | 1ULL << 63 : key);
+}
+
+// No key is above this, or below its negative.
+template <class Key>
+constexpr Key HIGHEST = ~0ULL >> (65 - 8 * sizeof(Key));
+
 // A score and its expert. A higher score comes first, and of equal scores the lower expert.
 template <class Key>
 struct Choice {
@@ -23,3 +35,14 @@ struct Choice {
     return key > other.key || (key == other.key && expert < other.expert);
   }
 };
+
+// Each of `team` neighbouring lanes, a power of two, gets the best of their choices.
+template <class Key>
+__device__ Choice<Key> best_in_team(Choice<Key> best, int team) {
+  for (int step = team / 2; step > 0; step /= 2) {
+    Choice<Key> rival = {__shfl_xor_sync(ALL_LANES, best.key, step),
+                         __shfl_xor_sync(ALL_LANES, best.expert, step)};
+    if (rival.before(best)) best = rival;
+  }
+  return best;
+}

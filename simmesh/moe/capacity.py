@@ -5,23 +5,23 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
+from kernels_cupy.checks import DROPPED
 from simmesh.comm.blocks import Blocks, map_blocks
-from simmesh.comm.device import Array, beside, to_host
-from simmesh.layout import Layout
-from simmesh.layout.runs import chunk, to_array
-from simmesh.moe import routing
+from simmesh.comm.device import Array, beside
+from simmesh.layout import Layout, Shape
+from simmesh.layout.runs import chunk
 from simmesh.moe.kernels import ops_for
 from simmesh.moe.segments import Table, by_expert, segments_of
+from simmesh.tensor.dispatch import Op
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.ops.elementwise import where
 from simmesh.tensor.ops.indexing import take_along_axis
 from simmesh.tensor.ops.products import as_rows
 from simmesh.tensor.redistribute import redistribute
-from simmesh.tensor.tensor import Tensor
+from simmesh.tensor.signature import Signature
+from simmesh.tensor.tensor import Tensor, as_tensor
 
 
 def drop_by_position(experts: Tensor, capacity: Table) -> Tensor:
@@ -29,14 +29,15 @@ def drop_by_position(experts: Tensor, capacity: Table) -> Tensor:
     ids, (n_group, n_expert) = experts.value, capacity.shape
     segments = segments_of(ids.layout, n_group)
 
-    def grant(asked: Table, group: int, columns: Table) -> Table:
-        return routing.limit_by_capacity(asked, capacity[group, columns], len(asked))
+    def grant(asked: Array, group: int, columns: Table) -> Array:
+        room = beside(asked, capacity[group, columns])
+        return ops_for(asked).limit_by_capacity(asked, room, len(asked))
 
-    quotas = segments.within_groups(segments.count(ids, n_expert), grant).blocks
+    quotas = segments.within_groups(segments.count(ids, n_expert, on_gpu=ids.on_gpu), grant).blocks
 
     def prune(position: int) -> Array:
         block = ids.blocks.at(position)
-        slots, quota = as_rows(block), beside(block, quotas.at(position))
+        slots, quota = as_rows(block), quotas.at(position)
         kept = [
             ops_for(block).prune_gate_by_capacity(slots[segment.rows], quota[n], n_expert, 1)
             for n, segment in enumerate(segments.at(position))
@@ -48,31 +49,38 @@ def drop_by_position(experts: Tensor, capacity: Table) -> Tensor:
 
 def drop_by_score(experts: Tensor, scores: Tensor, capacity: Table) -> Tensor:
     """Each expert keeps its highest scores, and the earlier token at a tie."""
-    n_group, n_expert = capacity.shape
-    layout = Layout(experts.value.mesh, experts.placements, (*experts.shape[:-1], n_expert))
+    ids, n_expert = experts.value, capacity.shape[1]
+    layout = Layout(ids.mesh, experts.placements, (*experts.shape[:-1], n_expert))
+    dtype = np.dtype(np.float64 if scores.dtype == np.float64 else np.float32)
 
-    def bids(ids: Array, values: Array) -> Array:
+    def bids(chosen: Array, values: Array) -> Array:
         """[tokens, experts]: a token's score for the experts that it chose, and NaN for others."""
-        table = np.full((*ids.shape[:-1], n_expert), np.nan)
-        np.put_along_axis(table, to_host(ids), to_host(values).astype(np.float64), -1)
-        return table
+        table = np.full_like(values, np.nan, dtype, shape=(len(as_rows(values)), n_expert))
+        table[np.arange(len(table))[:, None], as_rows(chosen)] = as_rows(values).astype(dtype)
+        return table.reshape(*chosen.shape[:-1], n_expert)
 
-    blocks = map_blocks(
-        bids, experts.value.blocks, redistribute(scores.value, experts.value.layout).blocks
-    )
-    table = DistArray(layout, np.dtype(np.float64), blocks, False)
-    table = redistribute(table, by_expert(layout))
+    values = redistribute(scores.value, ids.layout).on_device(ids.on_gpu)
+    table = DistArray(layout, dtype, map_blocks(bids, ids.blocks, values.blocks), ids.on_gpu)
+    won = WINNERS(Tensor(redistribute(table, by_expert(layout))), as_tensor(capacity))
+    kept = take_along_axis(Tensor(redistribute(won.value, layout)), experts, experts.ndim - 1)
+    return where(kept, experts, DROPPED)
 
-    def winners(position: int) -> Array:
-        block, columns = table.blocks.at(position), to_array(table.layout.runs_at(position)[-1])
-        rows, won = as_rows(block), np.zeros((math.prod(block.shape[:-1]), len(columns)), bool)
-        for group in range(n_group):
-            tokens = chunk(range(len(rows)), n_group, group)
-            best_first = np.argsort(-rows[tokens.start : tokens.stop], 0, kind="stable")  # NaN last
-            won[tokens.start : tokens.stop] = best_first.argsort(0) < capacity[group, columns]
-        return won.reshape(block.shape)
 
-    won = DistArray(table.layout, np.dtype(bool), Blocks.build(table.blocks.spread, winners), False)
-    return where(
-        take_along_axis(Tensor(redistribute(won, layout)), experts, experts.ndim - 1), experts, -1
-    )
+def _winners(bids: Array, capacity: Array) -> Array:
+    """Which bids their expert has room for, in each group of tokens."""
+    rows = as_rows(bids)
+    ids = np.where(np.isnan(rows), DROPPED, np.arange(rows.shape[1], like=rows))
+    for group, room in enumerate(capacity):
+        tokens = chunk(range(len(rows)), len(capacity), group)
+        part = slice(tokens.start, tokens.stop)
+        ids[part] = ops_for(rows).prune_gate_by_score(ids[part], rows[part], room)
+    return (ids != DROPPED).reshape(bids.shape)
+
+
+def _winners_signature(bids: Shape, capacity: Shape) -> Signature:
+    tokens = "_" * (len(bids) - 1)
+    return Signature(f"{tokens}e,_e->{tokens}e", shape=bids)
+
+
+# An op, so that whoever intercepts ops sees this choice and the numbers that it turns on.
+WINNERS = Op("winners", _winners, (), _winners_signature, dtype=lambda *_: np.dtype(bool))

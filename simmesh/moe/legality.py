@@ -22,14 +22,19 @@ __all__ = ["is_legal", "why_illegal"]
 
 
 def is_legal(op: str, output: ArrayLike, **args: Any) -> bool:
-    """Whether some thread order makes the routing op named `op` return `output` for `args`."""
+    """Whether some thread order makes the routing op named `op` return `output` for `args`.
+
+    >>> sm.moe.is_legal("assign_pos", [1, 2, 0], x=[1, 0, 1], cum_count=[1, 3])
+    True
+    """
     return why_illegal(op, output, **args) is None
 
 
 def why_illegal(op: str, output: ArrayLike, **args: Any) -> str | None:
     """The first rule that `output` breaks, or None if it is legal.
 
-    Arguments that the op itself refuses raise its error: they have no legal output.
+    op: the name of one of the five routing ops that Paddle has.
+    args: that op's arguments, by name. Those that it refuses raise its error.
     """
     if op not in _RULES:
         raise ValueError(f"op is {op!r}; choose one of {', '.join(_RULES)}")

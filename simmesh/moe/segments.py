@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simmesh.comm.blocks import Blocks
-from simmesh.comm.device import to_host
+from simmesh.comm.device import Array
 from simmesh.layout import Layout, R, Shard
 from simmesh.layout.runs import chunk, to_array, to_index
 from simmesh.moe.kernels import ops_for
@@ -71,23 +71,24 @@ class Segments:
         coordinates = self.layout.mesh.coordinates[position]
         return self._by_holder[tuple(coordinates[dim] for dim in self.dims)]
 
-    def count(self, ids: DistArray, n_expert: int) -> DistArray:
-        """The table: how many slots of each segment chose each expert."""
+    def count(self, ids: DistArray, n_expert: int, *, on_gpu: bool = False) -> DistArray:
+        """The table: how many slots of each segment chose each expert. It may stay `on_gpu`."""
 
-        def rows(position: int) -> Table:
+        def rows(position: int) -> Array:
             slots = as_rows(ids.blocks.at(position))
-            table = np.zeros((self.depth, n_expert), np.int64)
+            table = np.zeros_like(slots, np.int64, shape=(self.depth, n_expert))
             for n, segment in enumerate(self.at(position)):
-                table[n] = to_host(ops_for(slots).number_count(slots[segment.rows], n_expert))
+                table[n] = ops_for(slots).number_count(slots[segment.rows], n_expert)
             return table
 
         mesh = self.layout.mesh
         placements = [Shard(0) if dim in self.dims else R for dim in range(mesh.ndim)]
         layout = Layout(mesh, placements, (len(self._by_holder) * self.depth, n_expert))
-        return DistArray(layout, np.dtype(np.int64), Blocks.build(ids.blocks.spread, rows), False)
+        blocks = Blocks.build(ids.blocks.spread, rows)
+        return DistArray(layout, np.dtype(np.int64), blocks, ids.on_gpu).on_device(on_gpu)
 
     def within_groups(
-        self, table: DistArray, rule: Callable[[Table, int, Table], Table]
+        self, table: DistArray, rule: Callable[[Array, int, Table], Array]
     ) -> DistArray:
         """Replace each group's rows, taken in token order, by `rule(rows, group, experts)`.
 
@@ -98,11 +99,11 @@ class Segments:
         else:
             decided = redistribute(table, by_expert(table.layout))
 
-        def apply(position: int) -> Table:
+        def apply(position: int) -> Array:
             block, (held, experts) = decided.blocks.at(position), decided.layout.runs_at(position)
             first, ids = held[0].start, to_array(experts)
             whole = len(block) == table.shape[0]
-            result: Table = np.zeros_like(block)
+            result = np.zeros_like(block)
             for group in self._rows_of_group if whole else [s.group for s in self.at(position)]:
                 rows = [row - first for row in self._rows_of_group[group]]
                 result[rows] = rule(block[rows], group, ids)

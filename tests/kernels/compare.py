@@ -21,9 +21,13 @@ def on_device(cupy, value, layout="dense"):
     return cupy.asarray(value)
 
 
+def all_on_device(cupy, args, layout="dense"):
+    return {name: on_device(cupy, value, layout) for name, value in args.items()}
+
+
 def assert_equals_reference(cupy, op, args, layout="dense"):
     """The results have the reference's bits, and the inputs are unchanged."""
-    device_args = {name: on_device(cupy, value, layout) for name, value in args.items()}
+    device_args = all_on_device(cupy, args, layout)
     actual, expected = getattr(kernels_cupy, op)(**device_args), getattr(routing, op)(**args)
     if op == "combine_grad":
         _assert_close_dots(actual[1].get(), expected[1], **args)

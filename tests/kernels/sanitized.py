@@ -10,14 +10,15 @@ import numpy as np
 
 import kernels_cupy
 from tests.kernels import sweep
-from tests.kernels.compare import assert_equals_reference, on_device
+from tests.kernels.compare import all_on_device, assert_equals_reference
 
-INDEX_ARGUMENTS = {"numbers", "cum_count", "gate_idx", "expert_count", "capacity", "pos", "indices"}
+COUNTS = {"cum_count", "expert_count", "capacity"}
+INDEX_ARGUMENTS = {"numbers", "gate_idx", "pos", "indices", "ids", *COUNTS}
 
 
 def spoil(op, name, value, rng):
     """Ids, counts and scores with a quarter of their entries replaced by absurd ones."""
-    if name == "scores":
+    if name in ("scores", "logits", "bias"):
         absurd = [np.nan, -np.nan, np.inf]
     elif name in INDEX_ARGUMENTS or (name == "x" and op != "permute"):
         limits = np.iinfo(value.dtype)
@@ -34,9 +35,9 @@ def main(cupy):
         assert_equals_reference(cupy, op, args)
         if "pos" in args:
             assert_equals_reference(cupy, op, args, "offset")
-        spoiled = (on_device(cupy, spoil(op, name, value, rng)) for name, value in args.items())
+        spoiled = {name: spoil(op, name, value, rng) for name, value in args.items()}
         with kernels_cupy.unchecked():
-            getattr(kernels_cupy, op)(*spoiled)
+            getattr(kernels_cupy, op)(**all_on_device(cupy, spoiled))
         n_case += 1
     print(n_case, "cases")
 

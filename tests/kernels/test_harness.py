@@ -9,17 +9,16 @@ import numpy as np
 import pytest
 
 import kernels_cupy
-from kernels_cupy import choosing, grouping, moving
+from kernels_cupy import grouping
 from kernels_cupy.launch import Kernels
 from tests.kernels import sweep
-from tests.kernels.compare import assert_equals_reference, on_device
+from tests.kernels.compare import all_on_device, assert_equals_reference
 from tests.kernels.harness import build
-from tests.kernels.harness.device_array import waits
 from tests.kernels.harness.raw import KernelError, machine
+from tests.kernels.harness.streams import CaptureError, waits
+from tests.kernels.sweep import ALL_KERNELS
 
 pytestmark = pytest.mark.one_process
-
-ALL_KERNELS = [grouping.KERNELS, choosing.KERNELS, moving.KERNELS]
 
 
 def planted(kernels, name, right, wrong):
@@ -48,7 +47,26 @@ def test_a_planted_fault_gives_a_wrong_answer(cupy, monkeypatch, right, wrong):
         assert_equals_reference(cupy, op, args)
 
 
-def run_sanitized(*arguments):
+@pytest.fixture(scope="module")
+def sanitized():
+    """Python is slow to start under ASan, so one process runs all kernels, then a faulty one."""
+    name, right = "count<i64>", "totals[expert] = "
+    faulty = planted(grouping.KERNELS, name, right, "totals[expert + 1] = ")
+    for kernels in [*ALL_KERNELS, faulty]:  # g++ itself is slow under ASan
+        build.library(kernels.source(), kernels.names, build.SANITIZED)
+    script = f"""
+import sys
+from tests.kernels import sanitized
+from kernels_cupy import grouping, launch
+cupy = sanitized.sanitized_stand_in()
+sanitized.main(cupy)
+sys.stdout.flush()
+print("now the fault", file=sys.stderr)
+grouping.KERNELS = launch.Kernels("grouping.cu", {name!r})
+grouping.KERNELS.source = lambda: {faulty.source()!r}
+grouping.number_count(cupy.arange(5), 5)
+"""
+
     def library(name):
         return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
 
@@ -56,34 +74,21 @@ def run_sanitized(*arguments):
         "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
     }
-    command, root = [sys.executable, *arguments], Path(__file__).parents[2]
+    command, root = [sys.executable, "-c", script], Path(__file__).parents[2]
     return subprocess.run(command, env=env, cwd=root, capture_output=True, text=True, timeout=240)
 
 
-def test_no_kernel_trips_a_sanitizer_even_on_bad_input():
-    for kernels in ALL_KERNELS:  # g++ itself is slow under ASan
-        build.library(kernels.source(), kernels.names, build.SANITIZED)
-    done = run_sanitized("-m", "tests.kernels.sanitized")
-    assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout == f"{len(list(sweep.every_kernel()))} cases\n"
+def test_no_kernel_trips_a_sanitizer_even_on_bad_input(sanitized):
+    assert sanitized.stderr.partition("now the fault")[0] == ""
+    assert sanitized.stdout == f"{len(list(sweep.every_kernel()))} cases\n"
 
 
-def test_a_planted_write_out_of_bounds_is_reported():
-    name, right = "count<i64>", "totals[expert] = "
-    source = planted(grouping.KERNELS, name, right, "totals[expert + 1] = ").source()
-    build.library(source, (name,), build.SANITIZED)
-    script = f"""
-from tests.kernels.sanitized import sanitized_stand_in
-from kernels_cupy import grouping
-cupy = sanitized_stand_in()
-grouping.KERNELS.names, grouping.KERNELS.source = ({name!r},), lambda: {source!r}
-grouping.number_count(cupy.arange(5), 5)
-"""
-    done = run_sanitized("-c", script)
-    assert done.returncode != 0
-    assert "heap-buffer-overflow" in done.stderr
-    assert "WRITE of size 8" in done.stderr
-    assert "grouping.cu:" in done.stderr
+def test_a_planted_write_out_of_bounds_is_reported(sanitized):
+    report = sanitized.stderr.partition("now the fault")[2]
+    assert sanitized.returncode != 0
+    assert "heap-buffer-overflow" in report
+    assert "WRITE of size 8" in report
+    assert "grouping.cu:" in report
 
 
 SAMPLES = """
@@ -141,21 +146,38 @@ def test_new_memory_is_poisoned(cupy):
 def test_the_sweep_launches_every_instantiation_and_waits_only_where_it_must(cupy):
     machine.launched.clear()
     for op, args in sweep.every_kernel():
-        args = [on_device(cupy, arg) for arg in args.values()]
+        args = all_on_device(cupy, args)
         waits.clear()
         with kernels_cupy.unchecked():
-            getattr(kernels_cupy, op)(*args)
+            getattr(kernels_cupy, op)(**args)
         assert waits.total() == (op in ("assign_pos", "group_by_expert"))
     assert set(machine.launched) == {name for kernels in ALL_KERNELS for name in kernels.names}
 
 
 def test_small_input_takes_one_launch_and_one_wait(cupy):
-    for op, args in [*sweep.slots(4096, 8), *sweep.scores(9, 8, 2, np.float32)]:
+    choices = [*sweep.scores(9, 8, 2, np.float32), *sweep.gates(9, 8, 2, np.float32)]
+    for op, args in [*sweep.slots(4096, 8), *choices]:
         machine.launched.clear()
         waits.clear()
-        getattr(kernels_cupy, op)(*(on_device(cupy, arg) for arg in args.values()))
+        getattr(kernels_cupy, op)(**all_on_device(cupy, args))
         assert len(machine.launched) == (3 if op == "group_by_expert" else 1)
         assert waits.total() == (op != "number_count")
+
+
+def test_a_capture_runs_nothing_and_refuses_what_would_spoil_a_graph(cupy, sample):
+    x, stream = cupy.ones(64, np.float32), cupy.cuda.Stream()
+    stream.begin_capture()
+    try:
+        sample("scale", x, np.int32(2))
+        for spoiler in (x.get, stream.synchronize, x.nonzero, x.copy):
+            with pytest.raises(CaptureError):
+                spoiler()
+    finally:
+        graph = stream.end_capture()
+    assert float(x[0]) == 1
+    graph.launch()
+    graph.launch()
+    assert float(x[0]) == 4
 
 
 def test_an_array_on_another_gpu_is_refused(cupy):

@@ -14,7 +14,7 @@ import kernels_cupy
 from kernels_cupy import grouping
 from simmesh.moe import routing
 from tests.kernels import sweep
-from tests.kernels.compare import LAYOUTS, assert_equals_reference, assert_same_bits, on_device
+from tests.kernels.compare import LAYOUTS, all_on_device, assert_equals_reference, assert_same_bits
 from tests.kernels.harness.raw import FORWARD, REVERSE, machine
 from tests.moe import routing_cases as cases
 
@@ -49,9 +49,18 @@ def test_where_the_tiling_changes(cupy, n_slot, n_expert):
         assert_equals_reference(cupy, op, args)
 
 
-def test_topk_of_thousands_of_experts(cupy):
-    for op, args in sweep.scores(3, 4097, 8, np.float16):
+def test_choosing_among_thousands_of_experts(cupy):
+    for op, args in [*sweep.scores(3, 4097, 8, np.float16), *sweep.gates(3, 4100, 8, np.float32)]:
         assert_equals_reference(cupy, op, args)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_score_has_the_references_bits(cupy, dtype):
+    lowest = np.log(np.finfo(dtype).smallest_subnormal)
+    logits = np.random.default_rng(0).uniform(-1, 1, (1024, 16)) ** 3 * lowest
+    for score in ("sigmoid", "softmax"):
+        args = {"logits": logits.astype(dtype), "k": 16, "score": score}
+        assert_equals_reference(cupy, "topk_gate", args)
 
 
 def test_recorded_cases(cupy):
@@ -75,18 +84,29 @@ def test_recorded_cases(cupy):
         ("permute", (np.empty((0, 2)), [-1], np.int32(2))),
         ("combine", ([[3.0], [np.inf]], [1, -1], [[np.nan, 2]])),
         ("combine", ([[3.0]], [-1], np.empty((2, 0)))),
+        ("group_padded", ([-1], 0, 4)),
+        ("group_padded", (np.array(1), np.int32(2), np.int8(3))),
+        ("prune_gate_by_score", ([-1], [np.nan], np.empty(0, int))),
+        ("prune_gate_by_score", (np.array(0), np.array(1.0), [0])),
+        ("prune_gate_by_score", ([0, 0, 0], [1, 1 + 2**-52, 1], [1])),
+        ("prune_gate_by_score", ([0, 0], -np.array([1 + 2**-23, 1], "f4"), [1])),
+        ("prune_gate_by_score", ([0, 0], np.array([1, 1 + 2**-10], "f2"), [1])),
+        ("topk_gate", ([np.inf, -np.inf], np.int8(2), {"score": "sigmoid"})),
+        ("topk_gate", ([-np.inf, -800], 2, {"score": "sigmoid", "renormalize": True})),
+        ("topk_gate", ([1e308, -1e308], 2, {"scale": np.float32(3)})),
+        ("topk_gate", ([-np.inf] * 3 + [0], 2, {"n_group": 2, "topk_group": 1})),
+        ("topk_gate_grad", (np.empty((2, 0)), np.ones((2, 3)), np.empty((2, 0), int))),
+        ("topk_gate_grad", ([np.nan, 1], [0.0, 1.0], [-1, 0])),
     ],
 )
 def test_degenerate_input(cupy, op, args):
-    args = (np.array(arg) if isinstance(arg, list) else arg for arg in args)
-    named = inspect.signature(getattr(routing, op)).bind(*args).arguments
-    assert_equals_reference(cupy, op, named)
+    assert_equals_reference(cupy, op, cases.by_name(op, args))
 
 
 def test_a_dot_product_does_not_depend_on_layout(cupy):
     args = dict(sweep.rows(4, 2, 512, np.float32))["combine_grad"]
     results = [
-        kernels_cupy.combine_grad(*(on_device(cupy, arg, layout) for arg in args.values()))[1].get()
+        kernels_cupy.combine_grad(**all_on_device(cupy, args, layout))[1].get()
         for layout in LAYOUTS
     ]
     for result in results[1:]:
@@ -95,10 +115,11 @@ def test_a_dot_product_does_not_depend_on_layout(cupy):
 
 @pytest.mark.parametrize(("op", "args", "message"), cases.BAD_SHAPES + cases.BAD_VALUES)
 def test_errors_are_those_of_the_reference(cupy, op, args, message):
+    args = cases.by_name(op, args)
     with pytest.raises(ValueError, match=re.escape(message)) as on_host:
-        getattr(routing, op)(*args)
+        getattr(routing, op)(**args)
     with pytest.raises(ValueError) as on_gpu:
-        getattr(kernels_cupy, op)(*(on_device(cupy, arg) for arg in args))
+        getattr(kernels_cupy, op)(**all_on_device(cupy, args))
     assert str(on_gpu.value) == str(on_host.value)
 
 
@@ -114,11 +135,11 @@ def test_one_bad_value_among_many_is_found(cupy):
 
 @pytest.mark.parametrize(("op", "args", "message"), cases.BAD_VALUES)
 def test_unchecked_lasts_for_its_block_only(cupy, op, args, message):
-    args = [on_device(cupy, arg) for arg in args]
+    args = all_on_device(cupy, cases.by_name(op, args))
     with kernels_cupy.unchecked():
-        getattr(kernels_cupy, op)(*args)
+        getattr(kernels_cupy, op)(**args)
     with pytest.raises(ValueError, match=re.escape(message)):
-        getattr(kernels_cupy, op)(*args)
+        getattr(kernels_cupy, op)(**args)
 
 
 def test_host_and_device_arrays_are_told_apart(cupy):
@@ -131,8 +152,8 @@ def test_host_and_device_arrays_are_told_apart(cupy):
 @pytest.mark.parametrize("op", routing.__all__)
 def test_signatures_match(op):
     ours, theirs = (inspect.signature(getattr(m, op)).parameters for m in (kernels_cupy, routing))
-    assert [(p.name, p.default) for p in ours.values()] == [
-        (p.name, p.default) for p in theirs.values()
+    assert [(p.name, p.kind, p.default) for p in ours.values()] == [
+        (p.name, p.kind, p.default) for p in theirs.values()
     ]
 
 

@@ -4,6 +4,7 @@ import json
 import sys
 from collections import Counter
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,9 @@ from hypothesis import strategies as st
 import kernels_cupy
 import simmesh as sm
 from simmesh.cli.main import main
+from simmesh.moe import routing
+from simmesh.moe.capacity import drop_by_position, drop_by_score
+from tests.kernels.harness.streams import waits
 from tests.moe.cases import GATES, check_against_the_loop, edge_cases, moe_cases
 from tests.support import distribute, put_together
 from tests.tensor.op_cases import OP_CASES, check_op, placed
@@ -53,14 +57,33 @@ def test_moe_layers_equal_a_loop_over_tokens(cupy, kind, data):
 
 
 @pytest.mark.one_process
+@pytest.mark.parametrize("n_group", [1, 3])
+@pytest.mark.parametrize("placements", ["R, R", "S0, S1", "S1, S1"])
+def test_capacities_are_applied_without_leaving_the_device(cupy, placements, n_group):
+    rng = np.random.default_rng(0)
+    scores, ids = routing.topk(rng.integers(4, size=(3, 7, 5)).astype(ml_dtypes.bfloat16), 2)
+    capacity = rng.integers(9 // n_group, size=(n_group, 5))
+    by_position, by_score = [], []
+    groups = (array.reshape(n_group, -1) for array in (ids, scores))
+    for chosen, bids, room in zip(*groups, capacity, strict=True):
+        by_position += routing.prune_gate_by_capacity(chosen, room, 5, 1).tolist()
+        by_score += routing.prune_gate_by_score(chosen, bids, room).tolist()
+    ids, scores = (sm.shard_tensor(cupy.asarray(x), "dp=2,ep=3", placements) for x in (ids, scores))
+    fetched = waits["get"]  # only the harness counts these
+    results = drop_by_position(ids, capacity), drop_by_score(ids, scores, capacity)
+    assert waits["get"] == fetched
+    assert [result.numpy().ravel().tolist() for result in results] == [by_position, by_score]
+
+
+@pytest.mark.one_process
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_scenarios_pass_through_the_kernels(cupy, monkeypatch, capsys, dtype):
     launched = Counter()
 
     def counting(name, kernel):
-        return lambda *args: launched.update([name]) or kernel(*args)
+        return lambda *args, **options: launched.update([name]) or kernel(*args, **options)
 
-    for name in kernels_cupy.__all__:
+    for name in routing.__all__:
         monkeypatch.setattr(kernels_cupy, name, counting(name, getattr(kernels_cupy, name)))
     names = ["moe-naive", "moe-gshard", "moe-switch", "moe-topk", "ep-shared", "mixtral"]
     status = main(
@@ -68,10 +91,9 @@ def test_the_scenarios_pass_through_the_kernels(cupy, monkeypatch, capsys, dtype
     )
     assert status == 0, capsys.readouterr()
     assert len(json.loads(capsys.readouterr().out)["scenarios"]) == len(names)
-    # Capacities are shared out on the host, which needs the counts anyway to size its buffers.
-    # group_by_expert does assign_pos's work, with the same kernels.
-    unused = {"limit_by_capacity", "assign_pos", "unchecked"}
-    assert set(launched) == set(kernels_cupy.__all__) - unused
+    # group_by_expert does assign_pos's work, and no scenario need pad or drop by score.
+    optional = {"assign_pos", "group_padded", "prune_gate_by_score", "topk_gate", "topk_gate_grad"}
+    assert set(launched) >= set(routing.__all__) - optional
 
 
 @pytest.mark.one_process

@@ -1,11 +1,14 @@
 """Arguments for the routing ops, good and bad. The NumPy and the GPU tests share them."""
 
+import inspect
 import json
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
+
+from simmesh.moe import routing
 
 RECORDED = json.loads((Path(__file__).parents[2] / "golden" / "routing.json").read_text())
 
@@ -84,6 +87,11 @@ def group_by_expert():
 
 
 @st.composite
+def group_padded(draw):
+    return {**draw(group_by_expert()), "block_size": draw(st.sampled_from([4, 1, 3, 16, 128]))}
+
+
+@st.composite
 def limit_by_capacity(draw):
     rng, n_expert, n_worker = draw(rngs), draw(expert_counts), draw(st.integers(1, 9))
     return {
@@ -104,6 +112,15 @@ def prune_gate_by_capacity(draw):
         "n_expert": n_expert,
         "n_worker": n_worker,
     }
+
+
+@st.composite
+def prune_gate_by_score(draw):
+    n_expert = draw(st.sampled_from([3, 1, 2, 8, 33]))
+    gate_idx = draw(ids((draw(sizes), draw(st.integers(1, 3))), n_expert))
+    most = 2 + gate_idx.size // draw(st.sampled_from([n_expert, 1]))
+    capacity = draw(rngs).integers(most, size=n_expert).astype(draw(ints))
+    return {"gate_idx": gate_idx, "scores": draw(scores(gate_idx.shape)), "capacity": capacity}
 
 
 @st.composite
@@ -130,6 +147,54 @@ def topk(draw):
 def topk_grad(draw):
     shape, n_expert = (*draw(token_shapes), draw(st.integers(1, 9))), draw(expert_counts)
     return {"grad": draw(data(shape)), "indices": draw(ids(shape, n_expert)), "n_expert": n_expert}
+
+
+@st.composite
+def logits(draw, shape):
+    """Random; tied; a last bit apart; or so far apart that scores saturate and underflow."""
+    rng, dtype = draw(rngs), draw(floats)
+    tiny, eps = (float(getattr(ml_dtypes.finfo(dtype), n)) for n in ("smallest_subnormal", "eps"))
+    pools = [
+        3 * rng.normal(size=4096),
+        [-2, 0.0, -0.0, tiny, -tiny, 1],
+        1 + eps * np.arange(8),
+        [*(40 * rng.normal(size=20)), -86.9, -87.1, -707, -709, -np.inf, 0],
+    ]
+    table = rng.choice(pools[draw(st.integers(0, 3))], shape)
+    table[..., -1][np.isinf(table).all(-1)] = 0  # so that there is a softmax
+    return table.astype(dtype)
+
+
+weightings = st.fixed_dictionaries(
+    {
+        "score": st.sampled_from(["sigmoid", "softmax"]),
+        "renormalize": st.booleans(),
+        "scale": st.sampled_from([2.5, 1, -0.1]),
+    }
+)
+
+
+@st.composite
+def topk_gate(draw):
+    n_group, size = draw(st.sampled_from([4, 1, 2, 3, 8])), draw(st.sampled_from([4, 1, 2, 32, 90]))
+    kept, n_expert = draw(st.integers(1, n_group)), n_group * size
+    bias = draw(st.sampled_from([0.1, None, 0, 1e-7])), draw(data(n_expert))
+    return {
+        "logits": draw(logits((*draw(token_shapes), n_expert))),
+        "k": min(kept * size, draw(st.sampled_from([2, 1, 8, 33]))),
+        "bias": None if bias[0] is None else (bias[0] * bias[1]).astype(bias[1].dtype),
+        "n_group": n_group,
+        "topk_group": kept,
+        "group_best": min(size, draw(st.sampled_from([2, 1, 3]))),
+        **draw(weightings),
+    }
+
+
+@st.composite
+def topk_gate_grad(draw):
+    grad, indices, n_expert = draw(topk_grad()).values()
+    table = draw(logits((*grad.shape[:-1], n_expert)))
+    return {"grad": grad, "logits": table, "ids": indices, **draw(weightings)}
 
 
 @st.composite
@@ -167,12 +232,22 @@ GOOD = {
     for op in (
         number_count, assign_pos, group_by_expert, limit_by_capacity, prune_gate_by_capacity,
         random_routing, topk, topk_grad, permute, permute_grad, combine, combine_grad,
+        topk_gate, topk_gate_grad, group_padded, prune_gate_by_score,
     )
 }  # fmt: skip
 
 _ONES = [[1.0, 1.0], [1.0, 1.0]]
 _NAN = [[1.0, 1.0], [np.nan, 1.0]]
 _IDS = [[0, 1], [1, 0]]
+
+_SIX = [[0.0, 1.0, 2.0, 3.0, 4.0, 5.0]]
+
+
+def by_name(op, args):
+    """A case's arguments as a dict. A dict at their end holds those that go by keyword."""
+    *given, named = args if isinstance(args[-1], dict) else (*args, {})
+    return dict(inspect.signature(getattr(routing, op)).bind(*given, **named).arguments)
+
 
 # The op, its arguments, and the start of the error.
 BAD_SHAPES = [
@@ -197,6 +272,20 @@ BAD_SHAPES = [
     ("permute_grad", (_ONES, [0], 2, 1), "grad has shape [2, 2]"),
     ("combine", (_ONES, [0, 1], [1.0, 1.0]), "weights has shape [2]"),
     ("combine_grad", ([[1.0]], _ONES, [0, 1], _ONES), "grad has shape [1, 1]"),
+    ("topk_gate", (_SIX, 7), "k is 7, but logits has only 6 experts"),
+    ("topk_gate", (_SIX, 1, {"score": "relu"}), "score is 'relu'"),
+    ("topk_gate", (_SIX, 1, {"scale": np.inf}), "scale is inf"),
+    ("topk_gate", (_SIX, 1, {"bias": [0.0]}), "bias has shape [1], but needs [6]"),
+    ("topk_gate", (_SIX, 1, {"n_group": 4}), "n_group is 4, which does not divide the 6 experts"),
+    ("topk_gate", (_SIX, 1, {"n_group": 2, "topk_group": 3}), "topk_group is 3"),
+    ("topk_gate", (_SIX, 5, {"n_group": 3, "topk_group": 2}), "2 groups of 2 hold only 4"),
+    ("topk_gate", (_SIX, 1, {"n_group": 6, "topk_group": 2}), "leave only 1 in each"),
+    ("topk_gate_grad", (_ONES, _SIX, _IDS), "ids has shape [2, 2], but needs [1, k]"),
+    ("topk_gate_grad", (_SIX, _ONES, _IDS), "grad has shape [1, 6]"),
+    ("group_padded", ([0], 1, 0), "block_size is 0"),
+    ("group_padded", (np.zeros(1, np.int32), 1, 2**31), "x is int32, which cannot count"),
+    ("prune_gate_by_score", (_IDS, _SIX, [1, 1]), "scores has shape [1, 6]"),
+    ("prune_gate_by_score", (_IDS, _ONES, _IDS), "capacity has shape [2, 2]"),
 ]
 BAD_VALUES = [
     ("assign_pos", ([[0, 1], [2, 0]], [2, 3]), "x[1, 0] is 2"),
@@ -226,4 +315,15 @@ BAD_VALUES = [
     ("combine", (_ONES, [1, 2**40], _ONES), "pos[1] is 1099511627776"),
     ("combine_grad", (_ONES, _ONES, [-5, 1], _ONES), "pos[0] is -5"),
     ("combine_grad", (_ONES, _ONES, [2, 2], _ONES), "pos[0] and pos[1] are both 2"),
+    ("topk_gate", (_NAN, 1, {"score": "sigmoid"}), "logits[1, 0] is nan"),
+    ("topk_gate", ([[0, 1], [np.inf, 1]], 1), "the largest of logits[1] is inf"),
+    ("topk_gate", ([-np.inf, -np.inf], 1), "the largest of logits is -inf"),
+    ("topk_gate", (_ONES, 1, {"bias": [0, np.nan]}), "bias[1] is nan"),
+    ("topk_gate", (np.ones(2, "f4"), 1, {"bias": [1e300, 0]}), "must be finite in float32"),
+    ("topk_gate_grad", (_ONES, _NAN, _IDS), "logits[1, 0] is nan"),
+    ("topk_gate_grad", (_ONES, _ONES, [[0, 1], [2, 0]]), "ids[1, 0] is 2"),
+    ("group_padded", ([0, 2], 2, 4), "x[1] is 2"),
+    ("prune_gate_by_score", ([0, -2], [1.0, 1.0], [1]), "gate_idx[1] is -2"),
+    ("prune_gate_by_score", (_IDS, _NAN, [9, 9]), "scores[1, 0] is nan"),
+    ("prune_gate_by_score", (_IDS, _ONES, [1, -1]), "capacity[1] is -1"),
 ]

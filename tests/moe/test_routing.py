@@ -47,6 +47,28 @@ def test_assign_pos_where_the_sort_key_widens(n_expert, lowest):
     assert_same(pos, x.argsort(kind="stable")[(x < 0).sum() :], np.int64)
 
 
+@given(cases.group_padded())
+def test_group_padded(args):
+    x, n_expert, block_size = args.values()
+    counts, pos, ends, block_experts = [], [], [], []
+    for expert in range(n_expert):
+        slots = np.flatnonzero(x == expert).tolist()
+        counts.append(len(slots))
+        for start in range(0, len(slots), block_size):
+            pos += (slots[start : start + block_size] + [-1] * block_size)[:block_size]
+            block_experts.append(expert)
+        ends.append(len(pos))
+    unused = len(routing.group_padded(np.full_like(x, -1), n_expert, block_size)[3])
+    unused -= len(block_experts)  # so the lengths are the same, whatever the data
+    expected = counts, pos + [-1] * unused * block_size, ends, block_experts + [-1] * unused
+    for ours, theirs in zip(routing.group_padded(**args), expected, strict=True):
+        assert_same(ours, theirs, x.dtype)
+
+
+def test_the_worst_case_fills_every_block():
+    assert routing.group_padded([0, 1, 2, 2, 2, 2, 2], 3, 4)[3].tolist() == [0, 1, 2, 2]
+
+
 @given(cases.limit_by_capacity())
 def test_limit_by_capacity(args):
     left, expected = args["capacity"].tolist(), []
@@ -71,6 +93,17 @@ def test_prune_gate_by_capacity(args):
         if seen[expert] > args["expert_count"][expert]:
             expected[slot] = -1
     assert_same(routing.prune_gate_by_capacity(**args), expected, expected.dtype)
+
+
+@given(cases.prune_gate_by_score())
+def test_prune_gate_by_score(args):
+    gate_idx, scores, capacity = args.values()
+    expected, seen = gate_idx.copy(), Counter()
+    for _, slot in sorted((-float(score), slot) for slot, score in np.ndenumerate(scores)):
+        seen[gate_idx[slot]] += 1
+        if seen[gate_idx[slot]] > capacity[gate_idx[slot]]:
+            expected[slot] = -1
+    assert_same(routing.prune_gate_by_score(**args), expected, expected.dtype)
 
 
 @given(cases.random_routing())
@@ -191,4 +224,4 @@ def test_empty_lists():
 )
 def test_bad_input_is_named(op, args, message):
     with pytest.raises(ValueError, match=re.escape(message)):
-        getattr(routing, op)(*args)
+        getattr(routing, op)(**cases.by_name(op, args))

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernels_cupy import checks
+from kernels_cupy.arguments import explained
 from kernels_cupy.checks import DROPPED
 from simmesh.moe.routing.arrays import CHUNK, Array, accumulator, floats, ints
 
 
+@explained
 def topk(scores: ArrayLike, k: int) -> tuple[Array, Array]:
     """The `k` largest scores on the last axis, descending, and their int64 indices.
 
@@ -32,6 +34,7 @@ def topk(scores: ArrayLike, k: int) -> tuple[Array, Array]:
     return values.reshape(shape), indices.reshape(shape)
 
 
+@explained
 def topk_grad(grad: ArrayLike, indices: ArrayLike, n_expert: int) -> Array:
     """The gradient of `topk`'s scores, given that of its values."""
     grad, indices = floats("grad", grad), ints("indices", indices)
@@ -45,6 +48,7 @@ def topk_grad(grad: ArrayLike, indices: ArrayLike, n_expert: int) -> Array:
     return total[..., :n_expert].astype(grad.dtype)
 
 
+@explained
 def random_routing(
     topk_idx: ArrayLike, topk_value: ArrayLike, prob: ArrayLike, topk: int = 2
 ) -> Array:

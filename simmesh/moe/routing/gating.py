@@ -14,12 +14,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernels_cupy import checks
+from kernels_cupy.arguments import explained
 from kernels_cupy.checks import DROPPED
 from kernels_cupy.launch import team_size
 from simmesh.moe.routing.arrays import CHUNK, Array, accumulator, floats, ints
 from simmesh.moe.routing.choosing import topk, topk_grad
 
 
+@explained
 def topk_gate(
     logits: ArrayLike,
     k: int,
@@ -65,6 +67,7 @@ def topk_gate(
     return weights.astype(logits.dtype, copy=False).reshape(shape), ids.reshape(shape)
 
 
+@explained
 def topk_gate_grad(
     grad: ArrayLike,
     logits: ArrayLike,

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernels_cupy import checks
+from kernels_cupy.arguments import explained
 from kernels_cupy.checks import DROPPED
-from simmesh.moe.routing.arrays import CHUNK, Array, ints
+from simmesh.moe.routing.arrays import CHUNK, Array, floats, ints
 
 
+@explained
 def number_count(numbers: ArrayLike, upper_range: int) -> Array:
     """How many slots chose each expert. Ids outside [0, upper_range) are skipped."""
     numbers = ints("numbers", numbers)
@@ -17,11 +19,9 @@ def number_count(numbers: ArrayLike, upper_range: int) -> Array:
     return _histogram(numbers, upper_range).astype(numbers.dtype, copy=False)
 
 
+@explained
 def assign_pos(x: ArrayLike, cum_count: ArrayLike) -> Array:
-    """The slots grouped by expert, ascending within each, without the dropped ones.
-
-    `cum_count` is `number_count(x, n_expert).cumsum()`, and gives the result its dtype.
-    """
+    """The slots grouped by expert, ascending within each, without the dropped ones."""
     x, cum_count = ints("x", x), ints("cum_count", cum_count)
     checks.assign_pos(x, cum_count)
     checks.valid_ids("x", x, cum_count.size)
@@ -30,6 +30,7 @@ def assign_pos(x: ArrayLike, cum_count: ArrayLike) -> Array:
     return pos.astype(cum_count.dtype, copy=False)
 
 
+@explained
 def group_by_expert(x: ArrayLike, n_expert: int) -> tuple[Array, Array]:
     """`number_count` and `assign_pos` in one go: the counts and the positions, in `x`'s dtype."""
     x = ints("x", x)
@@ -39,11 +40,29 @@ def group_by_expert(x: ArrayLike, n_expert: int) -> tuple[Array, Array]:
     return counts.astype(x.dtype, copy=False), pos.astype(x.dtype, copy=False)
 
 
-def limit_by_capacity(expert_count: ArrayLike, capacity: ArrayLike, n_worker: int) -> Array:
-    """How many slots each worker may send to each expert. Lower workers are served first.
+@explained
+def group_padded(x: ArrayLike, n_expert: int, block_size: int) -> tuple[Array, Array, Array, Array]:
+    """`group_by_expert` in whole blocks of rows: `counts`, `pos`, `ends` and `block_experts`.
 
-    Worker `w` asks for `expert_count[w * n_expert + e]` of expert `e`'s `capacity[e]`.
+    >>> counts, pos, ends, block_experts = sm.moe.routing.group_padded([2, 0, 2, 2], 3, 2)
+    >>> print(counts, pos, ends, block_experts)
+    [1 0 3] [ 1 -1  0  2  3 -1] [2 2 6] [0 2 2]
     """
+    x = ints("x", x)
+    n_block = checks.group_padded(x, n_expert, block_size)
+    counts, slots = group_by_expert(x, n_expert)
+    blocks = -(-counts // int(block_size))
+    padding = blocks * int(block_size) - counts
+    pos = np.full(n_block * int(block_size), DROPPED, x.dtype)
+    pos[np.arange(slots.size) + (padding.cumsum() - padding).repeat(counts)] = slots
+    block_experts = np.full(n_block, DROPPED, x.dtype)
+    block_experts[: blocks.sum()] = np.arange(n_expert).repeat(blocks)
+    return counts, pos, (counts + padding).cumsum(dtype=x.dtype), block_experts
+
+
+@explained
+def limit_by_capacity(expert_count: ArrayLike, capacity: ArrayLike, n_worker: int) -> Array:
+    """How many slots each worker may send to each expert. Lower workers are served first."""
     expert_count, capacity = ints("expert_count", expert_count), ints("capacity", capacity)
     checks.limit_by_capacity(expert_count, capacity, n_worker)
     checks.valid_counts("expert_count", expert_count)
@@ -56,6 +75,7 @@ def limit_by_capacity(expert_count: ArrayLike, capacity: ArrayLike, n_worker: in
     return granted.astype(expert_count.dtype, copy=False).reshape(expert_count.shape)
 
 
+@explained
 def prune_gate_by_capacity(
     gate_idx: ArrayLike, expert_count: ArrayLike, n_expert: int, n_worker: int
 ) -> Array:
@@ -68,6 +88,24 @@ def prune_gate_by_capacity(
     cutoff = counts.cumsum() - counts + np.minimum(counts, expert_count.ravel())
     pruned = gate_idx.flatten()
     pruned[pos[np.arange(pos.size) >= cutoff.repeat(counts)]] = DROPPED
+    return pruned.reshape(gate_idx.shape)
+
+
+@explained
+def prune_gate_by_score(gate_idx: ArrayLike, scores: ArrayLike, capacity: ArrayLike) -> Array:
+    """`gate_idx` with all but the `capacity[e]` highest-scoring slots of each expert dropped.
+
+    >>> sm.moe.routing.prune_gate_by_score([0, 0, 1, 0], [0.2, 0.7, 0.1, 0.2], capacity=[2, 1])
+    array([ 0,  0,  1, -1])
+    """
+    gate_idx, scores = ints("gate_idx", gate_idx), floats("scores", scores)
+    capacity = ints("capacity", capacity)
+    checks.prune_gate_by_score(gate_idx, scores, capacity)
+    checks.valid_bids(gate_idx, scores, capacity)
+    pruned = gate_idx.flatten()
+    live = np.flatnonzero(pruned != DROPPED)
+    best_first = live[(-scores.ravel()[live].astype(np.float64)).argsort(kind="stable")]
+    pruned[best_first] = prune_gate_by_capacity(pruned[best_first], capacity, capacity.size, 1)
     return pruned.reshape(gate_idx.shape)
 
 

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kernels_cupy import checks
+from kernels_cupy.arguments import explained
 from kernels_cupy.checks import DROPPED
 from simmesh.moe.routing.arrays import Array, accumulator, floats, host, ints
 
 
+@explained
 def permute(x: ArrayLike, pos: ArrayLike, topk: int) -> Array:
     """Each slot's token, in the order of `pos`: `x[pos // topk]`. A -1 gives a row of zeros."""
     x, pos = host("x", x), ints("pos", pos)
@@ -23,6 +25,7 @@ def permute(x: ArrayLike, pos: ArrayLike, topk: int) -> Array:
     return rows
 
 
+@explained
 def permute_grad(grad: ArrayLike, pos: ArrayLike, n_token: int, topk: int) -> Array:
     """The gradient of `permute`'s `x`: each token's rows, summed in slot order."""
     grad, pos = floats("grad", grad), ints("pos", pos)
@@ -30,6 +33,7 @@ def permute_grad(grad: ArrayLike, pos: ArrayLike, n_token: int, topk: int) -> Ar
     return combine(grad, pos, np.ones((n_token, topk), np.float32))
 
 
+@explained
 def combine(rows: ArrayLike, pos: ArrayLike, weights: ArrayLike) -> Array:
     """For each token, the sum of its slots' rows times their weights, in slot order.
 
@@ -49,6 +53,7 @@ def combine(rows: ArrayLike, pos: ArrayLike, weights: ArrayLike) -> Array:
     return total.astype(rows.dtype, copy=False)
 
 
+@explained
 def combine_grad(
     grad: ArrayLike, rows: ArrayLike, pos: ArrayLike, weights: ArrayLike
 ) -> tuple[Array, Array]:

@@ -251,6 +251,7 @@ static int __ffs(unsigned x) { return __builtin_ffs(x); }
 static float __uint_as_float(unsigned x) { return cpu::bit_cast<float>(x); }
 static unsigned __float_as_uint(float x) { return cpu::bit_cast<unsigned>(x); }
 static int __float_as_int(float x) { return cpu::bit_cast<int>(x); }
+static double __longlong_as_double(long long x) { return cpu::bit_cast<double>(x); }
 static long long __double_as_longlong(double x) { return cpu::bit_cast<long long>(x); }
 
 // ---- What common.cuh writes in PTX ----
@@ -259,6 +260,10 @@ template <class T>
 static T add(T a, T b) { return cpu::exactly(a, b, [](T x, T y) { return x + y; }); }
 template <class T>
 static T mul(T a, T b) { return cpu::exactly(a, b, [](T x, T y) { return x * y; }); }
+template <class T>
+static T sub(T a, T b) { return cpu::exactly(a, b, [](T x, T y) { return x - y; }); }
+template <class T>
+static T divide(T a, T b) { return cpu::exactly(a, b, [](T x, T y) { return x / y; }); }
 static double float_to_double(float a) {
   return cpu::exactly(a, a, [](float x, float) { return double(x); });
 }

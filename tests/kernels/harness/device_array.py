@@ -4,23 +4,28 @@ Where CuPy lets a mistake pass, this raises: an index array out of bounds, say, 
 round, or setting `flags.writeable`, which it ignores. Denormals are kept, though CuPy flushes them.
 """
 
+import ctypes
 import operator
-from collections import Counter, namedtuple
+from collections import namedtuple
 
 import numpy as np
 
-from tests.kernels.harness import rules
+from tests.kernels.harness import rules, streams
 from tests.kernels.harness.rules import API
 
 Flags = namedtuple("Flags", "c_contiguous f_contiguous owndata")
-MemoryPointer = namedtuple("MemoryPointer", "ptr device_id")
-waits = Counter()  # how often the host has had to wait for the device, by cause
+
+
+class MemoryPointer(namedtuple("MemoryPointer", "ptr device_id")):
+    def copy_from_device_async(self, src, size):
+        streams.enqueue(lambda: ctypes.memmove(self.ptr, src.ptr, size))
 
 
 class Device:
     """There are two, so that tests can mix them up."""
 
     current = 0
+    mem_info = 2**30, 2**30  # bytes free, and in all
 
     def __init__(self, device=None):
         self.id = Device.current if device is None else int(device)
@@ -39,7 +44,7 @@ class Device:
         Device.current = self.id
 
     def synchronize(self):
-        waits["synchronize"] += 1
+        streams.wait()
 
 
 class ndarray:
@@ -86,18 +91,20 @@ class ndarray:
         return self._host.__array_interface__
 
     def get(self, stream=None, order="C", out=None, blocking=True):
-        waits["get"] += 1
+        streams.wait("get")
         if out is None:
             return self._host.copy(order)
         out[...] = self._host
         return out
 
     def set(self, arr, stream=None):
+        streams.not_in_a_graph("a copy from the host")
         if type(arr) is not np.ndarray or (arr.shape, arr.dtype) != (self.shape, self.dtype):
             raise TypeError("set takes a NumPy array of the same shape and dtype")
         self._host[...] = arr
 
     def __getitem__(self, index):
+        streams.not_in_a_graph("indexing")
         index = _host_index(index)
         found = self._host[index]
         if isinstance(found, np.generic):  # CuPy has no scalars: this is a view of one element
@@ -105,6 +112,7 @@ class ndarray:
         return ndarray(found)
 
     def __setitem__(self, index, value):
+        streams.not_in_a_graph("indexing")
         if isinstance(value, list | tuple):
             raise TypeError("a sequence cannot be assigned to a device array")
         self._host[_host_index(index)] = to_host(value)
@@ -139,7 +147,7 @@ def _add_operators():
             if other and not _is_operand(other[0]) and not isinstance(other[0], np.ndarray):
                 return NotImplemented
             operands = (*other, self) if reflected else (self, *other)
-            result = rules.compute(op.__name__, op, to_host(operands), {})
+            result = _compute(op.__name__, op, to_host(operands), {})
             return self if result is self._host else to_device(result)
 
         return method
@@ -192,7 +200,7 @@ def call(name, function, args, kwargs):
     rules.check_call(name, host_args, host_kwargs, [_holds_device_array(arg) for arg in args])
     if short in ("item", "tolist", "tobytes"):
         return function(args[0].get(), *args[1:], **kwargs)
-    result = rules.compute(short, function, host_args, host_kwargs)
+    result = _compute(short, function, host_args, host_kwargs)
     if args and isinstance(args[0], ndarray) and result is host_args[0]:
         return args[0]
     if short in rules.FROM_HOST_DATA and not isinstance(args[0], ndarray):
@@ -211,9 +219,13 @@ def call_ufunc(ufunc, method, inputs, kwargs):
         raise TypeError(f"Unsupported type among {[type(value) for value in inputs]}")
     rules.check_ufunc(ufunc, method, operands, kwargs)
     host_kwargs = {key: to_host(value) for key, value in kwargs.items()}
-    result = rules.compute(ufunc.__name__, getattr(ufunc, method), operands, host_kwargs)
+    result = _compute(ufunc.__name__, getattr(ufunc, method), operands, host_kwargs)
     out = kwargs.get("out")
     return to_device(result) if out is None else out[0] if type(out) is tuple else out
+
+
+def _compute(name, function, args, kwargs):
+    return streams.computed(name, lambda: rules.compute(name, function, args, kwargs), args[:1])
 
 
 def _host_index(index):

@@ -6,7 +6,8 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from tests.kernels.harness.device_array import Device, call, call_ufunc, ndarray, waits
+from tests.kernels.harness import streams
+from tests.kernels.harness.device_array import Device, call, call_ufunc, ndarray
 from tests.kernels.harness.raw import RawModule, machine
 from tests.kernels.harness.rules import API
 
@@ -55,22 +56,28 @@ for _name in API:
     if _prefix != "ndarray" and hasattr(_theirs, _short):
         setattr(_ours, _short, _counterpart(_name, getattr(_theirs, _short)))
 
-_stream = SimpleNamespace(synchronize=lambda: waits.update(["synchronize"]), record=lambda: _stream)
 vars(cupy).update(
     __version__="14.2.0",
     ndarray=ndarray,
     RawModule=RawModule,
     asnumpy=_asnumpy,
     get_array_module=_get_array_module,
+    get_default_memory_pool=streams.MemoryPool,
     is_available=lambda: True,
     cuda=SimpleNamespace(
         Device=Device,
         alloc_pinned_memory=_alloc_pinned_memory,
-        get_current_stream=lambda: _stream,
+        Event=streams.Event,
+        MemoryPool=streams.MemoryPool,
+        Stream=streams.Stream,
+        get_current_stream=streams.Stream,
+        get_elapsed_time=streams.get_elapsed_time,
+        using_allocator=streams.using_allocator,
         is_available=lambda: True,
         runtime=SimpleNamespace(
             CUDARuntimeError=type("CUDARuntimeError", (RuntimeError,), {}),
             getDevice=lambda: Device.current,
+            getDeviceProperties=lambda device: {"name": b"the CPU harness"},
             getDeviceCount=lambda: 2,
         ),
     ),

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from tests.kernels.harness import build
+from tests.kernels.harness import build, streams
 from tests.kernels.harness.device_array import ndarray
 
 FORWARD, REVERSE = 0, 1  # any other order seeds a shuffle
@@ -82,6 +82,9 @@ class RawKernel:
             raise KernelError(
                 f"{self.name} takes {len(self._parameters)} arguments, not {len(args)}"
             )
+        streams.enqueue(lambda: self._run(n_block, n_thread, args))
+
+    def _run(self, n_block, n_thread, args):
         words = (ctypes.c_uint64 * len(args))(*map(self._word, self._parameters, args))
         machine.launched.append(self.name)
         order = ctypes.c_uint64(machine.order)
