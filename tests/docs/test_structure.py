@@ -26,6 +26,18 @@ def test_the_reference_lists_every_public_name(package):
     assert all(getattr(package, name) for name in package.__all__)
 
 
+def test_the_architecture_names_files_that_exist_and_a_path_that_fits_a_weekend():
+    page = (ROOT / "docs/architecture.md").read_text()
+
+    def files(text):
+        names = re.findall(r"`([\w/]+\.py)`", text)
+        return {ROOT / ("" if name.startswith("tests/") else "simmesh") / name for name in names}
+
+    assert [path for path in files(page) if not path.exists()] == []
+    reading = files(page.partition("## A weekend's reading")[2].partition("\n## ")[0])
+    assert 2000 < sum(len(path.read_text().splitlines()) for path in reading) < 5000
+
+
 def imported_packages(path):
     """Every part of simmesh that a file names in an import, wherever that stands."""
     for node in ast.walk(ast.parse(path.read_text())):
