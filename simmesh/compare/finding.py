@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from simmesh.formats.stored import Role
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -18,6 +20,9 @@ class Finding:
     ranks: the ranks that are wrong.
     message: the evidence. fix: the usual remedy.
     rank_errors: the worst row error of each rank that holds the tensor.
+    undecided: it is no match, but it cannot be told from rounding either. `ok` is then true.
+    noted: it differs, or was not compared, and what follows shows that to be harmless. `ok` too.
+    role, step, source: what it was to the run, the step from 0, and the user's `file.py:line`.
     """
 
     name: str
@@ -32,9 +37,20 @@ class Finding:
     message: str = ""
     fix: str = ""
     rank_errors: Mapping[int, float] = field(default_factory=dict, repr=False, hash=False)
+    undecided: bool = False
+    noted: bool = False
+    role: Role = "activation"
+    step: int = 0
+    source: str | None = None
+
+    @property
+    def matches(self) -> bool:
+        """Whether it was compared, and found equal to within rounding."""
+        return self.ok and not self.undecided and not self.noted
 
     def __str__(self) -> str:
-        verdict = self.cause or "matches"
+        verdict = "undecided" if self.undecided else "a note" if self.noted else "matches"
+        verdict = self.cause or verdict
         return " ".join(filter(None, [f"{self.name}: {verdict}.", self.message, self.fix]))
 
     def to_json(self) -> dict[str, Any]:
@@ -51,6 +67,11 @@ class Finding:
             "ranks": list(self.ranks),
             "message": self.message,
             "fix": self.fix,
+            "undecided": self.undecided,
+            "noted": self.noted,
+            "role": self.role,
+            "step": self.step,
+            "source": self.source,
         }
 
 

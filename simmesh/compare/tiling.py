@@ -27,12 +27,14 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
-    layout: Layout
+    """Blocks that make up a tensor. Those that were found by value have no `layout`."""
+
+    layout: Layout | None
     blocks: tuple[Tile, ...]
-    replica_dims: tuple[int, ...]  # the copies of a block run over these, row-major
+    reductions: tuple[tuple[str, int], ...] = ()  # of a copy's terms, row-major: (kind, how many)
 
     def __str__(self) -> str:
-        return format_placements(self.layout.placements)
+        return format_placements(self.layout.placements) if self.layout else "by value"
 
 
 def holders_mesh(mesh: ProcessMesh, ranks: Collection[int]) -> ProcessMesh:
@@ -134,7 +136,8 @@ def _first_positions(layout: Layout) -> list[int]:
 def _group(layout: Layout, boxes: list[Axes]) -> Tiling:
     ranks = _by_role(layout, layout.mesh.mesh).tolist()
     blocks = (Tile(axes, tuple(map(tuple, rows))) for axes, rows in zip(boxes, ranks, strict=True))
-    return Tiling(layout, tuple(blocks), _dims(layout, type(R)))
+    reductions = tuple((kind, layout.mesh.shape[dim]) for dim, kind in layout.partials)
+    return Tiling(layout, tuple(blocks), reductions)
 
 
 def tilings(

@@ -1,19 +1,19 @@
 """Compare a tensor's pieces with its reference: the engine of check, verify and assert_matches."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from simmesh.compare.diagnoses import TELLING, Cause, diagnose
-from simmesh.compare.diagnoses.placement import misshapen
-from simmesh.compare.diagnoses.unexplained import unexplained
 from simmesh.compare.evidence import Evidence, Suspect
 from simmesh.compare.finding import Finding, listing
-from simmesh.compare.kinks import looks_kinked, switched_share
-from simmesh.compare.limits import Context, Limits
+from simmesh.compare.limits import JUMP, WIDEST, Context, Limits
+from simmesh.compare.measure import block_of
 from simmesh.compare.tiling import Declared, Tiling, tilings
 from simmesh.formats.stored import Array
 from simmesh.layout import (
@@ -27,9 +27,13 @@ from simmesh.layout import (
     format_placements,
 )
 
+if TYPE_CHECKING:  # the diagnoses are imported once a tensor needs them
+    from simmesh.compare.diagnoses import Cause
+
 __all__ = ["Context", "Finding", "assert_matches", "compare"]
 
 _MAX_SUSPECTS = 6  # inferred layouts that are diagnosed, when none fits
+SETTLE = "Give a twin (the reference run again in a higher precision), or run both in float64."
 
 
 def assert_matches(
@@ -41,19 +45,30 @@ def assert_matches(
     tolerance: float | None = None,
     precision: DTypeLike | None = None,
     name: str = "tensor",
+    twin: ArrayLike | None = None,
 ) -> None:
     """Raise AssertionError, with the diagnosis, unless the ranks' pieces make up the reference.
 
-    Without `placements`, any plain Shard or Replicate will do. The tolerance follows from the
-    dtypes, or from `precision` if the run computed in a lower one.
+    `pieces` maps each rank of `mesh` to its part of `reference`. Without `placements`, any plain
+    Shard or Replicate will do. The relative `tolerance` follows from the dtypes, or from
+    `precision` if the run computed in a lower one, or from `twin`, the reference as computed in a
+    higher one. An error that is undecided raises too. `name` is for the message, and one such as
+    `grad.w` gives a gradient's limits.
+
+    >>> import simmesh as sm
+    >>> sm.assert_matches([1.0, 2.0], {0: [1.0], 1: [2.0]}, "tp=2")
     """
     __tracebackhide__ = True  # pytest shows the caller's line, not ours
     if not isinstance(pieces, Mapping):
         raise ValueError(f"the pieces must be a dict of rank to array, not {type(pieces).__name__}")
     arrays = {rank: _numbers(piece, f"rank {rank}'s piece") for rank, piece in pieces.items()}
     expected = _numbers(reference, "the reference")
-    finding = compare(name, expected, arrays, mesh, placements, Context(precision, tolerance))
-    if not finding.ok:
+    twins = {} if twin is None else {name: _numbers(twin, "the twin")}
+    if twins and twins[name].shape != expected.shape:
+        raise ValueError(f"the twin has shape {twins[name].shape}, the reference {expected.shape}")
+    context = Context(precision, tolerance, twins=twins)
+    finding = compare(name, expected, arrays, mesh, placements, context)
+    if not finding.matches:
         raise AssertionError(finding)
 
 
@@ -79,127 +94,210 @@ def compare(
     """
     mesh = as_mesh(mesh)
     declared = (None,) * mesh.ndim if placements is None else as_placements(placements)
-    return compare_declared(
-        name, np.asarray(reference), pieces, mesh, declared, context or Context()
-    )
-
-
-def compare_declared(
-    name: str,
-    reference: Array,
-    pieces: Mapping[int, Array],
-    mesh: ProcessMesh,
-    declared: Declared,
-    context: Context,
-) -> Finding:
-    """As `compare`, where the placements of some mesh dims are known and the rest inferred."""
-    spelled = None if None in declared else format_placements(p or R for p in declared)
+    context, reference = context or Context(), np.asarray(reference)
     Layout(mesh, [p or R for p in declared], reference.shape)  # refuses what cannot be
     if strangers := [rank for rank in pieces if rank not in mesh.positions]:
         raise LayoutError(f"{name} has pieces on {listing('rank', strangers)}, outside of {mesh}")
     if not pieces:
-        fix = "Look for a layer that no rank builds or runs, or that has another name there."
-        return Finding(name, False, spelled, cause="missing", message="No rank holds it.", fix=fix)
+        return missing(name, context, declared)
     with np.errstate(all="ignore"):
         evidence = Evidence(name, reference, pieces, mesh, context)
-        if len(pieces) < evidence.holders.size:
-            return _unmeasured(evidence, spelled, _gap(evidence))
-        candidates = list(tilings(evidence.holders, declared, reference.shape, evidence.shapes))
-        if not candidates:
-            return _unmeasured(evidence, spelled, misshapen(evidence, declared))
-        return _judge(_suspects(evidence, candidates, inferred=spelled is None))
+        if not (candidates := by_shape(evidence, declared)):
+            return untiled(evidence, declared)
+        suspects = nearest(evidence, candidates, inferred=None in declared)
+        finding = judge(suspects)
+        learn(suspects[0], finding)
+        return finding
 
 
-def _gap(evidence: Evidence) -> Cause:
-    absent = tuple(rank for rank in evidence.holders.ranks if rank not in evidence.shapes)
-    return Cause(
-        "shape",
-        f"There is a gap: it is absent from {listing('rank', absent)} of {evidence.holders}.",
-        "Record it on those ranks too, as an empty array if they hold none of it.",
-        ranks=absent,
-    )
+def _spelled(declared: Declared) -> str | None:
+    return None if None in declared else format_placements(p or R for p in declared)
 
 
-def _suspects(evidence: Evidence, candidates: list[Tiling], inferred: bool) -> list[Suspect]:
+def missing(name: str, context: Context, declared: Declared = (None,)) -> Finding:
+    fix = "Look for a layer that no rank builds or runs, or that has another name there."
+    finding = Finding(name, False, _spelled(declared), role=context.role_of(name))
+    return replace(finding, cause="missing", message="No rank holds it.", fix=fix)
+
+
+def by_shape(evidence: Evidence, declared: Declared) -> list[Tiling]:
+    """The tilings that the pieces' shapes allow, on the sub-mesh of the ranks that hold one."""
+    holders = evidence.holders
+    if len(evidence.shapes) < holders.size or _absent_terms(evidence, declared):
+        return []
+    return list(tilings(holders, declared, evidence.reference.shape, evidence.shapes))
+
+
+def _absent_terms(evidence: Evidence, declared: Declared) -> tuple[int, ...]:
+    """The ranks without a piece, along a dim whose every position is declared to have one."""
+    mesh, holders = evidence.mesh, evidence.holders
+    for dim, placement in enumerate(declared):
+        if placement and placement != R and holders.shape[dim] < mesh.shape[dim]:
+            line = next(g for g in mesh.groups(dim) if holders.ranks[0] in g)
+            return tuple(rank for rank in line if rank not in evidence.shapes)
+    return ()
+
+
+def untiled(evidence: Evidence, declared: Declared) -> Finding:
+    """The finding for pieces that cannot be put together."""
+    from simmesh.compare.diagnoses import Cause
+    from simmesh.compare.diagnoses.placement import misshapen
+
+    gap = tuple(rank for rank in evidence.holders.ranks if rank not in evidence.shapes)
+    if absent := gap or _absent_terms(evidence, declared):
+        message = f"There is a gap: it is absent from {listing('rank', absent)} of {evidence.mesh}."
+        fix = "Record it on those ranks too, as an empty array if they hold none of it."
+        cause = Cause("shape", message, fix, ranks=absent)
+    else:
+        cause = misshapen(evidence, declared)
+    return unmeasured(evidence, cause, _spelled(declared))
+
+
+def unmeasured(evidence: Evidence, cause: Cause, placements: str | None = None) -> Finding:
+    ranks = cause.ranks or tuple(sorted(set(map(evidence.rank_of, evidence.shapes))))
+    errors, role = dict.fromkeys(ranks, math.inf), evidence.subject.role
+    finding = Finding(evidence.name, False, placements, rank_errors=errors, role=role)
+    return with_cause(finding, cause, ranks)
+
+
+def nearest(evidence: Evidence, candidates: Sequence[Tiling], inferred: bool) -> list[Suspect]:
     """A tiling that is plainly right, or else those that come nearest."""
+    for tiling in candidates if len(candidates) > 1 else ():
+        suspect = evidence.under(tiling, evidence.hopeless, inferred)
+        if is_quiet(suspect):
+            return [suspect]
+    suspects = [evidence.under(tiling, math.inf, inferred) for tiling in candidates]
+    return best_of(suspects)
 
-    def under(tiling: Tiling, give_up: float = math.inf) -> Suspect:
-        errors = evidence.measure(tiling, give_up)
-        return Suspect(evidence, tiling, errors, evidence.limits(errors), inferred)
 
-    if len(candidates) > 1:
-        for tiling in candidates:
-            suspect = under(tiling, evidence.hopeless)
-            if _beyond_doubt(suspect).allow(suspect.errors):
-                return [suspect]
-    nearest = sorted(map(under, candidates), key=lambda each: each.errors.whole)[:_MAX_SUSPECTS]
+def best_of(suspects: list[Suspect]) -> list[Suspect]:
+    ranked = sorted(suspects, key=lambda each: each.errors.whole)[:_MAX_SUSPECTS]
     # Unrelated values are off by 1 or more. A layout that does far better is the real one.
-    least = nearest[0].errors.whole
-    return [each for each in nearest if least > 0.6 or each.errors.whole <= 1.25 * least]
+    least = ranked[0].errors.whole
+    return [each for each in ranked if least > 0.6 or each.errors.whole <= 1.25 * least]
 
 
-def _beyond_doubt(suspect: Suspect) -> Limits:
-    """Errors so small that no pattern in them would count."""
+def is_quiet(suspect: Suspect) -> bool:
+    """A match, with an error too small to hold a pattern."""
     evidence = suspect.evidence
-    if evidence.stick.exact or evidence.context.tolerance is not None:
-        return suspect.limits
-    unit = evidence.subject.unit
-    if not evidence.precision.coarse:
-        # Where one token dominates a gradient, rounding that token's share scales all of it. So
-        # only limits that were widened for switched ReLUs leave room for doubt.
-        return Limits(min(12 * unit, suspect.limits.whole), min(80 * unit, suspect.limits.row))
-    return Limits(min(unit / 2, suspect.limits.whole), min(2 * unit, suspect.limits.row))
+    wide = evidence.precision.coarse and evidence.context.tolerance is None
+    return suspect.matches and (not wide or suspect.errors.whole <= suspect.match.whole / 2)
 
 
-def _judge(suspects: list[Suspect]) -> Finding:
+def judge(suspects: list[Suspect]) -> Finding:
+    """The verdict under the first of these tilings. The others may tell the cause better."""
     best = suspects[0]
-    evidence, errors = best.evidence, best.errors
-    if _beyond_doubt(best).allow(errors):
-        return _passed(best)
-    if not best.limits.allow(errors) and looks_kinked(best):
-        limits = evidence.context.limits(evidence.subject, errors, kinked=True)
-        best = replace(best, limits=limits) if limits.allow(errors) else best
-    within = best.limits.allow(errors)
-    if within or _is_noise(best):
-        # Rounding could be this large, but it would not follow a pattern.
-        doubtful = [
-            replace(each, limits=_beyond_doubt(each)) if within else each for each in suspects
-        ]
-        for suspect in doubtful if evidence.reference.size >= 8 else []:
-            if cause := diagnose(suspect, TELLING):
-                return _failed(suspect, cause)
+    within = best.matches or best.reach.allow(best.errors)
+    if within or is_noise(best):
+        if cause := _proof_of_a_bug(best, suspects):
+            return failed(best, cause)
         return _passed(best) if within else _passed_as_noise(best)
+    from simmesh.compare.diagnoses import diagnose
+    from simmesh.compare.diagnoses.unexplained import unexplained
+
     findings = []
     for suspect in map(replace, suspects):  # copies, whose assembled tensors are let go in turn
-        findings.append(_failed(suspect, diagnose(suspect) or unexplained(suspect)))
-        if findings[-1].cause not in ("replicas_differ", "unexplained"):
-            return findings[-1]
+        cause = diagnose(suspect) or _by_its_factor(suspect, unexplained(suspect))
+        if cause.name not in ("replicas_differ", "unexplained"):
+            return failed(suspect, cause)
+        findings.append(failed(suspect, cause))
     # Under a layout that is not the real one, replicas differ as a matter of course.
     return min(findings, key=lambda finding: finding.cause == "replicas_differ")
 
 
-def _is_noise(suspect: Suspect) -> bool:
-    evidence, by_rank = suspect.evidence, suspect.errors.by_rank
+def _by_its_factor(suspect: Suspect, otherwise: Cause) -> Cause:
+    """In 16 bits a small factor does not stand out from the rounding, yet the rows agree on it."""
+    from simmesh.compare.diagnoses.values import scaled_by
+
+    evidence, whole = suspect.evidence, suspect.errors.whole
+    factor = evidence.context.factor(evidence.subject, suspect.errors)
+    if factor and math.sqrt(max(whole**2 - (factor - 1) ** 2, 0)) <= suspect.match.whole:
+        return scaled_by(evidence, factor)
+    return otherwise
+
+
+def _proof_of_a_bug(best: Suspect, suspects: list[Suspect]) -> Cause | None:
+    """Rounding could be this large, but it follows no pattern, and is the same on each replica."""
+    evidence, errors, context = best.evidence, best.errors, best.evidence.context
+    if evidence.stick.exact or not errors.whole:
+        return None
+    factor = context.factor(evidence.subject, errors)
+    finer = evidence.ours.eps < evidence.precision.eps and context.tolerance is None
+    uneven = finer and context.replicas_agree and not errors.replicas_agree
+    if is_quiet(best) and not factor and not uneven:
+        return None
+    from simmesh.compare.diagnoses import TELLING, diagnose
+    from simmesh.compare.diagnoses.replicas import replicas_differ
+    from simmesh.compare.diagnoses.rows import rows_dropped
+    from simmesh.compare.diagnoses.unexplained import unexplained
+    from simmesh.compare.diagnoses.values import scaled, scaled_by
+
+    if not is_quiet(best) and evidence.reference.size >= JUMP:
+        for suspect in suspects:
+            if cause := diagnose(suspect, TELLING):
+                return cause
+    if factor:
+        return scaled(best) or scaled_by(evidence, factor)
+    if errors.worst > WIDEST and (cause := rows_dropped(best)):
+        return cause
+    if not best.matches and _has_a_blank_piece(best):
+        return diagnose(best) or unexplained(best)
+    return replicas_differ(best, Limits(evidence.ours.unit, math.inf)) if uneven else None
+
+
+def _has_a_blank_piece(suspect: Suspect) -> bool:
+    """Noise is never all zeros, unless it underflows or the reference is far finer."""
+    evidence = suspect.evidence
+    if not evidence.precision.coarse or evidence.theirs.eps < evidence.ours.eps:
+        return False
+    for block in suspect.tiling.blocks:
+        expected = np.abs(block_of(evidence.reference, block.axes))
+        if np.count_nonzero(expected > JUMP * evidence.precision.tiny) >= JUMP and not all(
+            copy.values.any() for copy in evidence.copies(suspect.tiling, block)
+        ):
+            return True
+    return False
+
+
+def is_noise(suspect: Suspect) -> bool:
+    """Whether the error, though large for the tensor, is too small to mean anything."""
+    evidence, errors, precision = suspect.evidence, suspect.errors, suspect.evidence.precision
+    size = evidence.stick.rms_error(errors)
+    if evidence.stick.exact or not size <= evidence.context.noise_floor(evidence.subject):
+        return False
     for block in suspect.tiling.blocks:  # one replica that is right shows that there is a signal
-        errors = [by_rank[ranks[0]] for ranks in block.copies]
-        if min(errors) < min(max(errors) / 10, suspect.limits.whole):
+        own = [errors.by_rank[evidence.rank_of(keys[0])] for keys in block.copies]
+        if min(own) < min(max(own) / JUMP, suspect.match.whole):
             return False
-    return not evidence.stick.exact and evidence.context.is_noise(
-        evidence.subject, evidence.stick, suspect.errors
+    # Noise is everywhere. Where most rows agree, there is a signal, and the others are wrong.
+    patchy = errors.typical < min(precision.unit, errors.worst / JUMP**2)
+    return not (patchy and precision.coarse and size > 2 * precision.tiny)
+
+
+def learn(suspect: Suspect, finding: Finding) -> None:
+    """Tell the context of the rounding in a tensor that passed."""
+    if finding.ok and (suspect.matches or suspect.reach.allow(suspect.errors)):
+        suspect.evidence.context.learn(suspect.evidence.subject, suspect.errors)
+
+
+def _finding(suspect: Suspect, ok: bool, limits: Limits) -> Finding:
+    evidence, errors = suspect.evidence, suspect.errors
+    return Finding(
+        evidence.name,
+        ok,
+        str(suspect.tiling),
+        *limits.tightest(errors),
+        rank_errors=errors.by_rank,
+        role=evidence.subject.role,
     )
 
 
-def _finding(suspect: Suspect, ok: bool) -> Finding:
-    error, tolerance = suspect.limits.tightest(suspect.errors)
-    name, rank_errors = suspect.evidence.name, suspect.errors.by_rank
-    return Finding(name, ok, str(suspect.tiling), error, tolerance, rank_errors=rank_errors)
-
-
 def _passed(suspect: Suspect) -> Finding:
-    evidence, finding = suspect.evidence, _finding(suspect, True)
-    if evidence.stick.exact:
-        return finding
-    evidence.context.learn(evidence.subject, suspect.errors, switched_share(suspect))
+    evidence, finding = suspect.evidence, _finding(suspect, True, suspect.match)
+    if not suspect.matches:
+        message = f"It is off by {finding.error:.2g}, which could be rounding or a bug."
+        fix = "Run both in float64." if evidence.subject.twin else SETTLE
+        return replace(finding, undecided=True, message=message, fix=fix)
     if evidence.stick.has_masks and np.isnan(evidence.reference).any():
         return replace(finding, message="Both runs have NaN, in the same places.")
     return finding
@@ -208,34 +306,33 @@ def _passed(suspect: Suspect) -> Finding:
 def _passed_as_noise(suspect: Suspect) -> Finding:
     """Its relative error means nothing, so the finding gives the error as a share of the floor."""
     evidence, errors = suspect.evidence, suspect.errors
-    size = evidence.stick.rms_error(errors)
-    floor = evidence.context.noise_floor(evidence.subject)
-    error = size / floor * suspect.limits.whole
+    size, floor = evidence.stick.rms_error(errors), evidence.context.noise_floor(evidence.subject)
+    error = size / floor * suspect.match.whole
+    # With few digits, the floor is high enough to cover a small gradient that is real.
+    undecided = evidence.precision.coarse and size > 2 * evidence.precision.tiny
     return replace(
-        _finding(suspect, True),
+        _finding(suspect, True, suspect.match),
         error=error,
-        tolerance=suspect.limits.whole,
+        tolerance=suspect.match.whole,
         message=f"Rounding noise: it is off by {size:.2g} (RMS), and the floor is {floor:.2g}.",
+        fix=SETTLE * undecided,
         rank_errors=dict.fromkeys(errors.by_rank, error),
+        undecided=undecided,
     )
 
 
-def _failed(suspect: Suspect, cause: Cause) -> Finding:
-    by_rank = suspect.errors.by_rank
-    bar = min(suspect.limits.row, max(by_rank.values()) / 3)
-    ranks = tuple(sorted(rank for rank, error in by_rank.items() if error > bar))
-    return _with_cause(_finding(suspect, False), cause, ranks)
+def failed(suspect: Suspect, cause: Cause) -> Finding:
+    limits = suspect.match if suspect.reach.allow(suspect.errors) else suspect.reach
+    return with_cause(_finding(suspect, False, limits), cause, suspect.wrong_ranks)
 
 
-def _unmeasured(evidence: Evidence, placements: str | None, cause: Cause) -> Finding:
-    ranks = cause.ranks or tuple(sorted(evidence.shapes))
-    errors = dict.fromkeys(ranks, math.inf)
-    return _with_cause(Finding(evidence.name, False, placements, rank_errors=errors), cause, ranks)
-
-
-def _with_cause(finding: Finding, cause: Cause, ranks: tuple[int, ...]) -> Finding:
+def with_cause(finding: Finding, cause: Cause, ranks: tuple[int, ...]) -> Finding:
+    if finding.role == "update" and cause.name not in ("shape", "nonfinite"):
+        fix = "Look at the optimizer's settings and state, at clipping, and at what is copied back."
+        cause = replace(cause, name="wrong_update", fix=fix)
     return replace(
         finding,
+        ok=False,
         cause=cause.name,
         mesh_dim=cause.mesh_dim,
         factor=cause.factor,

@@ -118,17 +118,22 @@ def _grade_routing(given: Json, expected: Json, answer: Json) -> Finding:
 def _grade_moe(given: Json, expected: Json, answer: Json) -> Finding:
     """The first wrong tensor, at the lowest precision of the answer's."""
     floats = [array.dtype for array in answer.values() if not is_exact(array.dtype)]
-    context = Context(
-        lowest(map(precision_of, floats)).name, references=expected, reference_precision="float64"
-    )
+    context = Context(lowest(map(precision_of, floats)).name, references=expected)
     findings = [
         compare(n, array, {0: answer[n]}, "ep=1", "R", context) for n, array in expected.items()
     ]
-    wrong = next((finding for finding in findings if not finding.ok), None)
+    wrong = next((finding for finding in findings if not finding.matches), None)
     if wrong is None:
         return replace(max(findings, key=lambda f: f.error / f.tolerance), placements=None)
     return replace(
-        wrong, placements=None, ranks=(), message=f"{wrong.name}: {wrong.message}", fix=""
+        wrong,
+        ok=False,
+        undecided=False,
+        cause=wrong.cause or "unexplained",
+        placements=None,
+        ranks=(),
+        message=f"{wrong.name}: {wrong.message}",
+        fix="",
     )
 
 

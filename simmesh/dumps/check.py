@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from numpy.typing import DTypeLike
 
+from simmesh.compare.evidence import Evidence
 from simmesh.compare.limits import Context
-from simmesh.compare.verdict import compare_declared
+from simmesh.compare.verdict import by_shape, judge, learn, missing, nearest, untiled
 from simmesh.dumps.flips import Flips
 from simmesh.dumps.pairing import Pairing, pair_files
 from simmesh.dumps.precision import is_widened_float32, run_precision
@@ -103,4 +105,17 @@ def _context(pairing: Pairing) -> Context:
         if ours.name == theirs.name == "float64" and is_widened_float32(references + pieces):
             ours = theirs = precision_of("float32")
     both = lowest([ours, theirs])
-    return Context(both.name, pairing.layout.tolerance, LazyArrays(pairing.references), theirs.name)
+    return Context(both.name, pairing.layout.tolerance, LazyArrays(pairing.references))
+
+
+def compare_declared(name, reference, pieces, mesh, declared, context):  # type: ignore[no-untyped-def]
+    if not pieces:
+        return missing(name, context, declared)
+    with np.errstate(all="ignore"):
+        evidence = Evidence(name, reference, pieces, mesh, context)
+        if not (candidates := by_shape(evidence, declared)):
+            return untiled(evidence, declared)
+        suspects = nearest(evidence, candidates, inferred=None in declared)
+        finding = judge(suspects)
+        learn(suspects[0], finding)
+        return finding

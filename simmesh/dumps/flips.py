@@ -10,7 +10,8 @@ import numpy as np
 
 from simmesh.compare.evidence import Evidence, Suspect
 from simmesh.compare.finding import Finding, listing
-from simmesh.compare.limits import Context, is_gradient
+from simmesh.compare.limits import Context
+from simmesh.compare.roles import gradient_of as is_gradient
 from simmesh.compare.routing import classify_routes, is_top_k
 from simmesh.compare.tiling import tilings
 from simmesh.dumps.pairing import Pairing
@@ -61,7 +62,7 @@ class Flips:
         if not ids or not name:
             return finding
         table, own = self.pairing.references[name].load(), self._view(name)
-        if own and not own.limits.allow(own.errors) and not self._confined(own):
+        if own and not own.matches and not self._confined(own):
             return finding
         changes = classify_routes(
             ids.evidence.reference,
@@ -139,4 +140,4 @@ class Flips:
         if not measured:
             return None
         errors, tiling = min(measured, key=lambda pair: pair[0].whole)
-        return Suspect(evidence, tiling, errors, evidence.limits(errors))
+        return evidence.under(tiling)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from simmesh.compare.finding import listing
-from simmesh.compare.limits import is_gradient
+from simmesh.compare.roles import gradient_of as is_gradient
 from simmesh.compare.tiling import Declared
 from simmesh.formats import DumpError, LazyArrays, Stored, find_rank_files, read_tensors
 from simmesh.formats.checkpoint import checkpoint_ranks, is_checkpoint

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from simmesh.formats.stored import dtype_named
+from simmesh.formats.stored import Array, dtype_named
 
 _SHORT_NAMES = {
     "bf16": "bfloat16",
@@ -49,6 +49,8 @@ def precision_of(dtype: DTypeLike) -> Precision:
 
 @cache
 def _precision_of(dtype: Any) -> Precision:
+    if isinstance(dtype, str) and dtype.lower() in ("bf16", "bfloat16"):
+        return Precision("bfloat16", 2.0**-7, 2.0**-133)  # ml_dtypes is slow to import
     try:
         if isinstance(dtype, str):
             dtype = dtype_named(_SHORT_NAMES.get(dtype.lower(), dtype.lower()))
@@ -69,3 +71,16 @@ def _precision_of(dtype: Any) -> Precision:
 
 def lowest(precisions: Iterable[Precision]) -> Precision:
     return max(precisions, key=lambda precision: precision.eps, default=precision_of("float64"))
+
+
+def sampled(array: Array) -> Array:
+    """Some of the finite values that are not zero, as float64."""
+    values = array.flat[:: max(1, array.size // 4096) | 1].astype(np.float64)
+    finite: Array = values[np.isfinite(values) & (values != 0)]
+    return finite
+
+
+def mantissa_bits(array: Array) -> int:
+    """How many of a float64's 52 it takes to hold the values, going by a sample."""
+    used = int(np.bitwise_or.reduce(sampled(array).view(np.uint64)) | np.uint64(1 << 52))
+    return 53 - (used & -used).bit_length()

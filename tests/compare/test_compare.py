@@ -165,11 +165,50 @@ def test_overrides():
     assert not finding(X, rounded_differently(X), context=Context(tolerance=0)).ok
 
 
-def test_rounding_may_grow_along_a_run_but_not_jump_or_grow_for_ever():
-    x, context = X.astype(BF16), Context()
-    assert not finding(x, off_by(x, 0.06)).ok
-    verdicts = [finding(x, off_by(x, error), "out", context).ok for error in (0.02, 0.06, 0.2)]
-    assert verdicts == [True, True, False]
+def status(finding):
+    return "match" if finding.matches else "undecided" if finding.ok else "wrong"
+
+
+def test_what_rounding_could_reach_is_undecided_and_a_jump_is_wrong():
+    x = X.astype(BF16)
+
+    def statuses(*errors):
+        context = Context()
+        return [status(finding(x, off_by(x, error), "out", context)) for error in errors]
+
+    assert statuses(0.02, 0.06, 0.9) == ["match", "undecided", "wrong"]
+    assert statuses(0.002, 0.06) == statuses(0, 0, 0, 0.06)[2:] == ["match", "wrong"]
+    with pytest.raises(AssertionError, match=r"undecided.*twin"):
+        assert_matches(x, halves(off_by(x, 0.06)), "dp=2")
+
+
+@pytest.mark.parametrize(("noise", "expected"), [(0.05, "match"), (0.005, "wrong")])
+def test_a_twin_settles_it(noise, expected):
+    x = X.astype(BF16)
+    context = Context(twins={"x": off_by(X, noise, seed=9)})
+    assert status(finding(x, off_by(x, 0.06), context=context)) == expected
+
+
+def test_a_twin_shows_one_wrong_token_among_many():
+    exact = normal(0, (4096, 16))
+    result = rounded_differently(exact.astype(BF16))
+    assert_matches(exact.astype(BF16), halves(result), "dp=2", twin=exact)
+    result[77] = off_by(result[77], 0.1)
+    with pytest.raises(AssertionError, match="row 77"):
+        assert_matches(exact.astype(BF16), halves(result), "dp=2", twin=exact)
+
+
+def test_float64_has_one_limit():
+    x = normal(0, (12, 16), "float64")
+    assert [status(finding(x, off_by(x, error))) for error in (5e-11, 2e-10)] == ["match", "wrong"]
+
+
+def test_a_role_counts_and_a_name_does_not():
+    x = X.astype(BF16)
+    names = ("out", "x", "exp_avg.w", "upgrade", "a.grad.b", "grad.w", "w.grad")
+    assert [finding(x, off_by(x, 0.06), name).matches for name in names] == [False] * 5 + [True] * 2
+    assert finding(x, off_by(x, 0.06), context=Context(roles={"x": "gradient"})).matches
+    assert finding(X, 1.01 * X, context=Context(roles={"x": "update"})).cause == "wrong_update"
 
 
 @pytest.mark.parametrize("dtype", [BF16, "float16", "float32", "float64"])
@@ -179,21 +218,10 @@ def test_a_gradient_of_pure_noise_passes_and_a_small_scaled_one_fails(dtype):
     context = Context(references={"grad.q.b": normal(0, 32, dtype), "grad.k.b": noise})
     found = finding(noise, other, "grad.k.b", context)
     assert found.ok and found.error <= found.tolerance and "noise" in found.message
-    assert finding(noise, 2 * noise, "grad.k.b", context).cause == "scaled"
+    doubled = finding(noise, 2 * noise, "grad.k.b", context)
+    assert doubled.cause == (None if dtype == "float64" else "scaled")
     assert not finding(noise, normal(3, 32, dtype) / 10, "grad.k.b", context).ok
     assert not finding(noise, other, "k.out", context).ok
-
-
-def test_relus_that_switch_are_rounding_only_where_they_can_have_switched():
-    gradient = X.astype(BF16)
-    kinked = gradient.copy()
-    kinked[:, 3] = off_by(gradient[:, 3], 0.6)  # one unit's share of the gradient
-    assert finding(gradient, kinked, "grad.w").ok
-    assert finding(gradient.T, kinked.T, "grad.w").ok
-    assert not finding(gradient, off_by(gradient, 0.14), "grad.w").ok
-    same_forward = Context()
-    assert finding(gradient, gradient, "out", same_forward).ok
-    assert not finding(gradient, kinked, "grad.w", same_forward).ok
 
 
 def test_in_float32_a_switched_relu_must_be_seen():
@@ -202,7 +230,9 @@ def test_in_float32_a_switched_relu_must_be_seen():
     switched = hidden.copy()
     switched.flat[hidden.argmin()] = 1e-8
     assert finding(hidden, switched, "relu.out", context).ok
-    assert finding(X, off_by(X, 0.01), "grad.w", context).ok
+    assert status(finding(X, off_by(X, 0.01), "grad.w", context)) == "undecided"
+    context.straight = True
+    assert status(finding(X, off_by(X, 0.3), "grad.w", context)) == "wrong"
 
 
 @pytest.mark.parametrize("shape", [(100_000,), (500, 2), (40, 16)])

@@ -5,31 +5,42 @@ To add one, write a function from a Suspect to a Cause or None, and list it here
 
 from collections.abc import Callable, Sequence
 
+from simmesh.compare.diagnoses.addends import addend, addend_unreduced, log_of_group
 from simmesh.compare.diagnoses.cause import Cause
 from simmesh.compare.diagnoses.placement import shard_order
 from simmesh.compare.diagnoses.replicas import replicas_differ, unreduced
 from simmesh.compare.diagnoses.rows import rows_dropped, rows_permuted
-from simmesh.compare.diagnoses.values import addend_repeated, nonfinite, scaled
+from simmesh.compare.diagnoses.values import narrowed, nonfinite, scaled, scaled_locally
 from simmesh.compare.evidence import Suspect
 
 __all__ = ["DIAGNOSES", "TELLING", "Cause", "diagnose"]
 
 Diagnosis = Callable[[Suspect], Cause | None]
 
-# The first that fits is named. Those after replicas_differ look at one copy of each block.
+
+def _if_replicas_agree(diagnosis: Diagnosis) -> Diagnosis:
+    """For one that looks at a single copy of each block."""
+    return lambda suspect: None if replicas_differ(suspect) else diagnosis(suspect)
+
+
+# The first that fits is named.
 DIAGNOSES: tuple[Diagnosis, ...] = (
     shard_order,
     nonfinite,
     unreduced,
+    addend_unreduced,
+    _if_replicas_agree(scaled),
+    scaled_locally,
     replicas_differ,
-    scaled,
-    addend_repeated,
+    addend,
+    log_of_group,
     rows_dropped,
     rows_permuted,
+    narrowed,
 )
 
 # Patterns that rounding does not make. They fail a tensor even where its error is small.
-TELLING: tuple[Diagnosis, ...] = (shard_order, unreduced, scaled, addend_repeated, rows_permuted)
+TELLING: tuple[Diagnosis, ...] = (shard_order, unreduced, addend_unreduced, addend, rows_permuted)
 
 
 def diagnose(suspect: Suspect, diagnoses: Sequence[Diagnosis] = DIAGNOSES) -> Cause | None:

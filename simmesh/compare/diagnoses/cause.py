@@ -54,10 +54,3 @@ def spell_rows(suspect: Suspect, rows: Array) -> str:
 
 def declare(name: str, placements: object) -> str:
     return f'If it is meant, declare {name} as "{placements}".'
-
-
-def probes(size: int, count: int) -> Array:
-    """Flat indices from all over a tensor, in step with none of its axes."""
-    if size <= count:
-        return np.arange(size)
-    return (np.arange(count) * 0.6180339887498949 % 1 * size).astype(np.int64)

@@ -7,10 +7,10 @@ from itertools import islice, permutations, product
 
 import numpy as np
 
-from simmesh.compare.diagnoses.cause import Cause, declare, probes
+from simmesh.compare.diagnoses.cause import Cause, declare
 from simmesh.compare.evidence import Evidence, Suspect
 from simmesh.compare.finding import listing
-from simmesh.compare.measure import Errors, as_index
+from simmesh.compare.measure import Errors, as_index, probes
 from simmesh.compare.tiling import (
     Declared,
     Tile,
@@ -34,6 +34,8 @@ _FINGERPRINT = 64  # values by which a piece is matched to a block
 def shard_order(suspect: Suspect) -> Cause | None:
     """The pieces are right under another shard order, split factor or order of the ranks."""
     errors = suspect.errors.by_rank
+    if suspect.tiling.layout is None:
+        return None
     worst = max(errors, key=errors.__getitem__)
     return _rearranged(suspect.evidence, suspect.tiling.layout, suspect.explained_by, worst)
 
@@ -46,7 +48,7 @@ def misshapen(evidence: Evidence, declared: Declared) -> Cause:
         groups.setdefault(local, []).append(rank)
     held = "; ".join(f"{s} on {listing('rank', r, 4)}" for s, r in islice(groups.items(), 4))
     fix = "Look for padding that was not cut off, a remainder that was dropped, or a lost piece."
-    if None in declared:
+    if None in declared or len(evidence.shapes) < evidence.holders.size:
         return Cause("shape", f"No layout makes {shape} from the pieces: {held}.", fix)
     layout = Layout(evidence.holders, [p or R for p in declared], shape)
     if cause := _rearranged(evidence, layout, evidence.fits):
@@ -120,7 +122,7 @@ def _other_tilings(evidence: Evidence, layout: Layout, same_dims: bool) -> Itera
         if not same_dims:
             free = tuple(p if p.is_partial() else None for p in layout.placements)
             found = tilings(layout.mesh, free, layout.shape, evidence.shapes)
-            yield from (tiling.layout.placements for tiling in found)
+            yield from (tiling.layout.placements for tiling in found if tiling.layout)
         for factor, axes in product(range(2, _MAX_SPLIT_FACTOR + 1), orders):
             for axis, splits in enumerate(axes):
                 if factor > 4 and layout.shape[axis] % (factor * _parts(layout, splits)):
@@ -152,7 +154,7 @@ def _could_end_with(evidence: Evidence, layout: Layout, piece: Array) -> bool:
     ]
     actual, expected = stick.tame(piece[np.ix_(*local)], evidence.reference[np.ix_(*wanted)])
     size = max(float(np.linalg.norm(expected)), stick.rms * stick.zoom * math.sqrt(expected.size))
-    return bool(np.linalg.norm(actual - expected) <= 2 * evidence.hopeless * size)
+    return bool(np.linalg.norm(actual - expected) <= evidence.hopeless * size)
 
 
 def _other_rank_order(evidence: Evidence, tiling: Tiling, wrong: int | None) -> Tiling | None:
@@ -170,7 +172,7 @@ def _other_rank_order(evidence: Evidence, tiling: Tiling, wrong: int | None) -> 
     room = np.full(len(blocks), len(blocks[0].copies))
     placed: list[list[tuple[int, ...]]] = [[] for _ in blocks]
     for ranks, own in sorted(owners.items(), key=lambda entry: wrong not in entry[0]):
-        values = evidence.copy(tiling.layout, ranks).values
+        values = evidence.copy(tiling, ranks).values
         distances = np.nan_to_num(np.abs(prints - _fingerprint(values)).sum(axis=1))
         distances[~fitting[values.shape] | (room == 0)] = math.inf
         best = own if distances[own] == distances.min() else int(distances.argmin())
@@ -180,7 +182,7 @@ def _other_rank_order(evidence: Evidence, tiling: Tiling, wrong: int | None) -> 
         placed[best].append(ranks)
     moved = tuple(Tile(b.axes, tuple(copies)) for b, copies in zip(blocks, placed, strict=True))
     changed = any(set(a.copies) != set(b.copies) for a, b in zip(moved, blocks, strict=True))
-    return Tiling(tiling.layout, moved, tiling.replica_dims) if changed else None
+    return Tiling(tiling.layout, moved, tiling.reductions) if changed else None
 
 
 def _fingerprint(values: Array) -> Array:

@@ -39,7 +39,7 @@ def rows_permuted(suspect: Suspect) -> Cause | None:
     if wrong.sum() < 2 or suspect.expected.dtype == bool:
         return None
     width = suspect.actual.shape[-1]
-    limit = 0.0 if suspect.evidence.stick.exact else suspect.limits.row
+    limit = 0.0 if suspect.evidence.stick.exact else suspect.match.row
     if width > _FEATURES and not _moved(suspect, slice(_FEATURES // 2), 1.5 * limit, 4):
         return None  # a quick no, from a few columns
     if not (example := _moved(suspect, slice(None), limit, _PROBES)):

@@ -1,21 +1,19 @@
 """Values that are in the right places, and off by some simple arithmetic."""
 
 import math
-from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
-from simmesh.compare.diagnoses.cause import Cause, group_sizes, only_dim, probes, spell_groups
-from simmesh.compare.evidence import Suspect
+from simmesh.compare.diagnoses.cause import Cause, group_sizes, only_dim, spell_groups
+from simmesh.compare.evidence import Evidence, Suspect
 from simmesh.compare.finding import listing
-from simmesh.compare.measure import as_index
-from simmesh.formats.precision import is_exact
-from simmesh.formats.stored import Array, Shape, headers
+from simmesh.compare.measure import block_of, probes
+from simmesh.formats.precision import mantissa_bits, precision_of
+from simmesh.formats.stored import Array
 
 _SAMPLE = 4096  # values from which a factor is fitted
-_GLIMPSE = 256  # values by which an addend is screened
-_NEIGHBOURS = 64  # of the tensors with the same shape, so many are tried as addends
+_SHORTEST = 4  # fewer values than this fit some factor by chance
 
 
 def nonfinite(suspect: Suspect) -> Cause | None:
@@ -24,16 +22,16 @@ def nonfinite(suspect: Suspect) -> Cause | None:
         return None
     evidence, counts = suspect.evidence, {}
     for block in suspect.tiling.blocks:
-        expected = evidence.reference[as_index(block.axes)]
-        for ranks in block.copies:
-            values = evidence.copy(suspect.tiling.layout, ranks).values
+        expected = block_of(evidence.reference, block.axes)
+        for keys in block.copies:
+            values = evidence.copy(suspect.tiling, keys).values
             alike = (values == expected) | (np.isnan(values) & np.isnan(expected))
             if bad := int((~np.isfinite(values) & ~alike).sum()):
-                sources = [r for r in ranks if not np.isfinite(evidence.piece(r)).all()]
-                counts[tuple(sources or ranks)] = bad
+                sources = [key for key in keys if not np.isfinite(evidence.piece(key)).all()]
+                counts[tuple(map(evidence.rank_of, sources or keys))] = bad
     if not counts:
         return None
-    ranks = tuple(sorted(rank for group in counts for rank in group))
+    ranks = tuple(sorted({rank for group in counts for rank in group}))
     return Cause(
         "nonfinite",
         f"NaN or infinity that the reference does not have, in up to {max(counts.values())} "
@@ -53,116 +51,148 @@ def scaled(suspect: Suspect) -> Cause | None:
         return None
     actual, expected = actual / peak, expected / peak
     factor = float((np.vdot(expected, actual) / np.vdot(expected, expected)).real)
-    if not factor or not _promising(actual - expected, actual / factor - expected):
+    if not factor or not promising(actual - expected, actual / factor - expected):
         return None
-    near = max(min(suspect.limits.whole / 2, 0.03), 1e-9)
-    for size, groups in group_sizes(evidence.mesh).items():
-        for top, bottom in ((size, 1), (1, size)):
-            close = abs(factor * bottom / top - 1) <= near
-            if close and suspect.mended_by(partial(_divide, top, bottom)):
-                return _scaled_by_group(top, bottom, groups)
-    # A few numbers fit some factor by chance, so for them only a group's size counts.
-    telling = np.unique(expected[np.abs(expected) > suspect.limits.whole]).size
+    cause = scaled_by(evidence, factor, max(min(suspect.match.whole / 2, 0.03), 1e-9))
+    assert cause.factor
+    # A few numbers fit some factor by chance, so for them only a count of something will do.
+    telling = len(set(expected[np.abs(expected) > suspect.match.whole][:64].tolist()))
     enough = telling >= (6 if evidence.precision.coarse else 2) and not evidence.stick.exact
-    if enough and suspect.mended_by(partial(_divide, factor, 1)):
-        return Cause(
-            "scaled",
-            f"It is {factor:.6g} times the reference, which is no group's size.",
-            "Look at the divisor (token count, micro-batches), a loss scale, or clipping.",
-            factor=factor,
+    counted = any(math.isclose(n, max(cause.factor, 1 / cause.factor)) for n in _counts(evidence))
+    if (enough or counted) and suspect.mended_by(partial(_divide, cause.factor)):
+        return cause
+    return None
+
+
+def scaled_by(evidence: Evidence, factor: float, near: float = 0.0) -> Cause:
+    """The cause for this factor, with everything that it is `near` to the count of."""
+    for count, owners in _counts(evidence).items():
+        groups = group_sizes(evidence.mesh).get(count, [])
+        dim = only_dim(groups) if len(owners) == 1 else None
+        over = " or ".join(
+            filter(
+                None,
+                [
+                    spell_groups(groups),
+                    "the micro-batches"
+                    * (count == evidence.context.micro_batches or evidence.subject.gradient),
+                ],
+            )
         )
-    return None
-
-
-def _divide(top: float, bottom: int, values: Array) -> None:
-    values *= bottom
-    values /= top
-
-
-def _scaled_by_group(top: int, bottom: int, groups: list[tuple[str, ...]]) -> Cause:
-    over = spell_groups(groups)
-    if top > 1:
-        evidence = f"It is {top} times the reference, and {top} is the size of {over}."
-        fix = f"Look for a sum over {over} that should be a mean, or one that is taken twice."
-    else:
-        evidence = f"It is 1/{bottom} of the reference, and {bottom} is the size of {over}."
-        fix = f"Look for a mean over {over} that should be a sum, or a division made twice."
-    return Cause("scaled", evidence, fix, only_dim(groups), top / bottom)
-
-
-def addend_repeated(suspect: Suspect) -> Cause | None:
-    """The error is N-1 times another tensor: each of N ranks added it before their sum."""
-    evidence = suspect.evidence
-    sizes = group_sizes(evidence.mesh)
-    if not sizes or suspect.expected.size < 2 or evidence.stick.exact:
-        return None
-    shape, references = evidence.reference.shape, evidence.context.references
-    at = np.unravel_index(probes(math.prod(shape), _GLIMPSE), shape)
-    excess = _excess(suspect, at)
-    glimpses = evidence.context.glimpses
-    for name in _addends(suspect):
-        if (name, shape) not in glimpses:
-            glimpses[name, shape] = np.broadcast_to(references[name], shape)[at]
-        for size, groups in sizes.items():
-            if not _promising(
-                excess, excess - (size - 1) * glimpses[name, shape].astype(excess.dtype)
-            ):
-                continue
-            if suspect.mended_by(partial(_subtract, size - 1, references[name], shape)):
-                return Cause(
-                    "addend_repeated",
-                    f"It exceeds the reference by {size - 1} x {name}: each of the {size} ranks "
-                    f"of {spell_groups(groups)} added that before their sum.",
-                    f"Add {name} once, after the all-reduce.",
-                    only_dim(groups),
-                )
-    return None
-
-
-def _subtract(times: int, addend: Array, shape: Shape, values: Array) -> None:
-    view = values.reshape(shape)
-    view -= times * addend.astype(values.dtype, copy=False)
-
-
-def _addends(suspect: Suspect) -> Iterator[str]:
-    """The other reference tensors whose shape could be the error's, nearest in the run first."""
-    evidence = suspect.evidence
-    described = headers(evidence.context.references)
-    names = list(described)
-    here = names.index(evidence.name) if evidence.name in described else len(names)
-    repeats = cache(partial(_error_repeats, suspect))
-    full_sized = 0
-    for index in sorted(range(len(names)), key=lambda index: abs(index - here)):
-        header = described[names[index]]
-        if index != here and not is_exact(header.dtype) and repeats(header.shape):
-            full = header.shape == evidence.reference.shape
-            full_sized += full
-            if not full or full_sized <= _NEIGHBOURS:
-                yield names[index]
-
-
-def _error_repeats(suspect: Suspect, addend: Shape) -> bool:
-    """Whether the error is alike along the axes over which this shape is broadcast."""
-    shape = suspect.evidence.reference.shape
-    padded = (1,) * (len(shape) - len(addend)) + addend
-    if len(padded) > len(shape) or any(a not in (1, n) for a, n in zip(padded, shape, strict=True)):
-        return False
-    at = np.unravel_index(probes(math.prod(shape), _GLIMPSE), shape)
-    moved = tuple(i if a == n else (i + 1) % n for i, a, n in zip(at, padded, shape, strict=True))
-    here, there = _excess(suspect, at), _excess(suspect, moved)
-    return bool(np.linalg.norm(here - there) <= np.linalg.norm(here))
-
-
-def _excess(suspect: Suspect, at: tuple[Array, ...]) -> Array:
-    reference = suspect.evidence.reference
-    actual, expected = _unmasked(
-        suspect, suspect.actual.reshape(reference.shape)[at], reference[at]
+        what = f"{count} is {', and '.join(owners)}"
+        if abs(factor / count - 1) <= near:
+            fix = f"Look for a sum over {over} that should be a mean, or one that is taken twice."
+            return Cause(
+                "scaled", f"It is {count} times the reference, and {what}.", fix, dim, count
+            )
+        if abs(factor * count - 1) <= near:
+            fix = f"Look for a mean over {over} that should be a sum, or a division made twice."
+            message = f"It is 1/{count} of the reference, and {what}."
+            return Cause("scaled", message, fix, dim, 1 / count)
+    digits = 3 if evidence.precision.coarse else 6 if abs(factor - 1) > 1e-3 else 12
+    return Cause(
+        "scaled",
+        f"It is {factor:.{digits}g} times the reference, which is no group's size.",
+        "Look at the divisor (token count, micro-batches), a loss scale, or clipping.",
+        factor=factor,
     )
-    excess: Array = actual - expected
-    return excess
 
 
-def _promising(before: Array, after: Array) -> bool:
+def _counts(evidence: Evidence) -> dict[int, list[str]]:
+    """The counts that the run could have divided by, and what has each."""
+    sizes = group_sizes(evidence.mesh).items()
+    counts = {size: [f"the size of {spell_groups(groups)}"] for size, groups in sizes}
+    if (calls := evidence.context.micro_batches) > 1:
+        for size, groups in sizes:
+            counts.setdefault(size * calls, []).append(
+                f"{spell_groups(groups)} x the micro-batches"
+            )
+        counts.setdefault(calls, []).append("the number of micro-batches")
+    return counts
+
+
+def _divide(factor: float, values: Array) -> None:
+    if abs(factor) < 1:  # 1/3 has no exact value, and 3 has
+        values *= 1 / factor
+    else:
+        values /= factor
+
+
+def scaled_locally(suspect: Suspect) -> Cause | None:
+    """Each piece, or each row or column of each piece, has a factor of its own."""
+    evidence, shape = suspect.evidence, suspect.evidence.stick.shape
+    shapes = [local for local in evidence.shapes.values() if math.prod(local)]
+    if evidence.stick.exact or not shape or not _some_factor_fits(suspect):
+        return None
+    for part, length in (
+        ("piece", min(map(math.prod, shapes))),
+        ("row", min(local[-1] for local in shapes) * (len(shape) > 1)),
+        ("column", min(math.prod(local[:-1]) for local in shapes)),
+    ):
+        if length >= _SHORTEST and suspect.mended_in_each_piece(partial(_refit, part)):
+            looks = {
+                "piece": "a count, norm or scale that each rank takes from its own data",
+                "row": "a statistic of a split axis that is not reduced (a norm's, a softmax's), "
+                "another epsilon, or another weight for each token",
+                "column": "a gain or scale that is cut otherwise than the values it multiplies",
+            }
+            each = "Each piece" if part == "piece" else f"Each {part} of each piece"
+            message = f"{each} is the reference's times a factor of its own."
+            return Cause("scaled_locally", message, f"Look for {looks[part]}.")
+    return None
+
+
+def _some_factor_fits(suspect: Suspect) -> bool:
+    """A quick look at a corner of the worst piece."""
+    evidence, by_rank = suspect.evidence, suspect.errors.by_rank
+    block, keys = max(
+        ((block, keys) for block in suspect.tiling.blocks for keys in block.copies),
+        key=lambda pair: by_rank[evidence.rank_of(pair[1][0])],
+    )
+    sides = evidence.copy(suspect.tiling, keys).values, block_of(evidence.reference, block.axes)
+    if not sides[0].size:
+        return True
+    values, expected = (
+        side.reshape(-1, side.shape[-1])[:64, :64].astype(evidence.stick.dtype) for side in sides
+    )
+    error = values - expected
+    small = np.linalg.norm(error) <= suspect.match.whole * np.linalg.norm(expected)
+    return bool(small) or any(
+        promising(error, _refit(part, values, expected) - expected) for part in ("row", "column")
+    )
+
+
+def _refit(part: str, values: Array, expected: Array) -> Array:
+    """The values, divided by the factor that suits each piece, row or column best."""
+    axes = {"piece": None, "row": -1, "column": tuple(range(values.ndim - 1))}[part]
+    dots, norms = ((expected.conj() * x).real.sum(axes, keepdims=True) for x in (values, expected))
+    mended: Array = values / np.where((dots != 0) & (norms > 0), dots / norms, 1)
+    return mended
+
+
+def narrowed(suspect: Suspect) -> Cause | None:
+    """It is the reference, rounded to fewer digits."""
+    evidence = suspect.evidence
+    if evidence.stick.exact or evidence.stick.dtype.kind == "c":
+        return None
+    name = narrower_dtype(suspect.actual, suspect.expected)
+    if name is None or suspect.errors.worst > 4 * precision_of(name).eps:
+        return None
+    return Cause(
+        "narrowed",
+        f"Its values fit {name}, and the reference's do not: it was cast on the way.",
+        f"Look for the cast. If the run computes in {name} on purpose, give that as the precision.",
+    )
+
+
+def narrower_dtype(values: Array, expected: Array) -> str | None:
+    """The narrowest dtype that holds the values, if it cannot hold those of the reference."""
+    ours, theirs = mantissa_bits(values), mantissa_bits(expected)
+    widths = {"bfloat16": 7, "float16": 10, "float32": 23}.items()
+    return next((name for name, bits in widths if 0 < ours <= bits < theirs), None)
+
+
+def promising(before: Array, after: Array) -> bool:
     """Whether a correction halves the error in a sample. That saves trying it on the whole."""
     return bool(np.linalg.norm(after) <= np.linalg.norm(before) / 2)
 
@@ -174,10 +204,10 @@ def _samples(suspect: Suspect) -> tuple[Array, Array]:
     if actual.size > _SAMPLE:  # a sparse tensor would give only zeros
         width = actual.shape[-1]
         at = np.concatenate([at, errors.argmax() * width + probes(width, _SAMPLE)])
-    return _unmasked(suspect, actual.flat[at], expected.flat[at])
+    return unmasked(suspect, actual.flat[at], expected.flat[at])
 
 
-def _unmasked(suspect: Suspect, actual: Array, expected: Array) -> tuple[Array, Array]:
+def unmasked(suspect: Suspect, actual: Array, expected: Array) -> tuple[Array, Array]:
     """Both in 64 bits, with zeros where the reference is masked."""
     stick = suspect.evidence.stick
     wide, masks = np.promote_types(stick.dtype, np.float64), stick.masks(expected)

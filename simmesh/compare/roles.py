@@ -1,0 +1,30 @@
+"""What a tensor is to its run. A dump of format 1 does not say, and only a gradient's name tells."""
+
+import re
+
+from simmesh.formats.stored import Role
+
+_GRADIENT = re.compile(
+    r"^(?:main_|w)?grad(?:ient)?s?(?:$|[\W_])|[\W_](?:main_)?grad(?:ient)?s?$", re.I
+)
+STEP_PREFIX = re.compile(r"^step\d+[./]")
+
+GRADIENTS: tuple[Role, ...] = ("gradient", "activation_gradient")
+WEIGHTS: tuple[Role, ...] = ("parameter", "buffer")
+OUTCOMES: tuple[Role, ...] = ("gradient", "update")
+
+
+def gradient_of(name: str) -> str | None:
+    """ "w" for `grad.w` or `w.grad`. None for a name that is not a gradient's."""
+    rest, found = _GRADIENT.subn("", name, count=1)
+    return rest if found else None
+
+
+def stem(name: str) -> str:
+    """What a weight's name shares with those of its gradients, in every step."""
+    name = STEP_PREFIX.sub("", name)
+    return gradient_of(name) or name
+
+
+def role_by_name(name: str) -> Role:
+    return "activation" if gradient_of(name) is None else "gradient"
