@@ -243,7 +243,9 @@ class Context:
             self._few_switched = max(self._few_switched, min(errors.crossings, 1) / size)
 
     # For simmesh.training, until it replays discrete choices.
-    is_lenient = False
+    @property
+    def is_lenient(self) -> bool:
+        return not self.straight and not self.precision_for().coarse and self._switched > 0
 
     def allow_switched_relus(self, share: float) -> None:
         self._switched = max(self._switched, share)

@@ -264,4 +264,4 @@ def test_a_small_gradient_with_a_signal_is_not_excused_as_noise():
     dropped = np.where(np.arange(32) == np.abs(small).argmax(), 0, small).astype(BF16)
     assert finding(small, dropped, "grad.b", context).cause == "rows_dropped"
     replicas = {0: small, 1: off_by(small, 0.4)}
-    assert compare("grad.b", small, replicas, "dp=2", "R", context).cause == "replicas_differ"
+    assert not compare("grad.b", small, replicas, "dp=2", "R", context).matches

@@ -151,7 +151,7 @@ def test_moe_answers_are_graded_at_their_own_precision(cases, grade):
     assert grade(coarse, "moe") == {}
     exact["moe-1"]["grad.x"] = coarse["moe-1"]["grad.x"].astype("float32")
     exact["moe-2"]["grad.up"] *= 2
-    assert grade(exact, "moe") == {"moe-1": "unexplained", "moe-2": "scaled"}
+    assert grade(exact, "moe") == {"moe-1": "narrowed", "moe-2": "scaled"}
 
 
 def test_the_command(exported, tmp_path, capsys):

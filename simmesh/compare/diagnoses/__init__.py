@@ -40,7 +40,13 @@ DIAGNOSES: tuple[Diagnosis, ...] = (
 )
 
 # Patterns that rounding does not make. They fail a tensor even where its error is small.
-TELLING: tuple[Diagnosis, ...] = (shard_order, unreduced, addend_unreduced, addend, rows_permuted)
+TELLING: tuple[Diagnosis, ...] = (
+    shard_order,
+    unreduced,
+    addend_unreduced,
+    _if_replicas_agree(addend),
+    _if_replicas_agree(rows_permuted),
+)
 
 
 def diagnose(suspect: Suspect, diagnoses: Sequence[Diagnosis] = DIAGNOSES) -> Cause | None:
