@@ -1,55 +1,48 @@
-"""The usual layers. Their parameters start without a mesh, drawn from `sm.seed`'s stream."""
+"""The usual layers."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from simmesh.layout import Shape
 from simmesh.nn.layer import Layer
-from simmesh.tensor import context, random
-from simmesh.tensor.distarray import DistArray
-from simmesh.tensor.ops.elementwise import relu, silu, sqrt, tanh, where
+from simmesh.nn.parameters import Initializer, create_parameter, uniform, xavier_bound
+from simmesh.nn.parameters import without_first_weights as without_first_weights
+from simmesh.tensor import random
+from simmesh.tensor.ops.elementwise import gelu, relu, silu, tanh, where
 from simmesh.tensor.ops.indexing import checked_ids, take
-from simmesh.tensor.placing import to_tensor
-from simmesh.tensor.tensor import Tensor, as_dtype, as_tensor
-
-
-@contextmanager
-def without_first_weights() -> Iterator[None]:
-    """Layers made in the block get zeros that take no memory: a checkpoint will replace them."""
-    with context.scope(without_first_weights):
-        yield
-
-
-def _uniform(shape: Shape, bound: float, dtype: DTypeLike) -> Tensor:
-    if not context.is_inside(without_first_weights):
-        return to_tensor(
-            random.generator().uniform(-bound, bound, shape), dtype, requires_grad=True
-        )
-    zeros = Tensor(DistArray.without_mesh(np.broadcast_to(np.zeros((), as_dtype(dtype)), shape)))
-    zeros.requires_grad = zeros.was_parameter = True
-    return zeros
+from simmesh.tensor.tensor import Tensor, as_tensor
 
 
 class Linear(Layer):
     """`x @ weight + bias`. The weight is `[in_features, out_features]`, as in Paddle.
 
-    `bias` says whether there is one, and `dtype` is that of both parameters.
+    bias: whether there is one. Paddle's `bias_attr=False` says the same.
+    dtype: that of both parameters.
+    weight_attr, bias_attr: first values, as for `create_parameter`.
     """
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, dtype: DTypeLike = "float32"
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        dtype: DTypeLike = "float32",
+        *,
+        weight_attr: Initializer | None = None,
+        bias_attr: Initializer | None = None,
     ) -> None:
-        bound = math.sqrt(6 / max(in_features + out_features, 1))
-        self.weight = _uniform((in_features, out_features), bound, dtype)
-        # Not zeros, which would hide a bias that is added on every rank.
-        self.bias = _uniform((out_features,), bound / 2, dtype) if bias else None
+        shape = (in_features, out_features)
+        self.weight = create_parameter(shape, dtype, attr=weight_attr)
+        self.bias = None
+        if bias and bias_attr is not False:
+            # Not zeros, which would hide a bias that is added on every rank.
+            small = uniform(xavier_bound(shape) / 2)
+            self.bias = create_parameter(
+                shape[1:], dtype, attr=bias_attr, default_initializer=small
+            )
 
     def forward(self, x: Any) -> Tensor:
         y: Tensor = x @ self.weight
@@ -59,7 +52,8 @@ class Linear(Layer):
 class Embedding(Layer):
     """Looks up rows of `weight`, which is `[num_embeddings, embedding_dim]` of `dtype`.
 
-    Row `padding_idx` is read as any other, but gets no gradient.
+    Row `padding_idx` is read as any other, but gets no gradient. `weight_attr` gives first
+    values, as for `create_parameter`.
     """
 
     def __init__(
@@ -68,8 +62,13 @@ class Embedding(Layer):
         embedding_dim: int,
         padding_idx: int | None = None,
         dtype: DTypeLike = "float32",
+        *,
+        weight_attr: Initializer | None = None,
     ) -> None:
-        self.weight = _uniform((num_embeddings, embedding_dim), 1.0, dtype)
+        shape = (num_embeddings, embedding_dim)
+        self.weight = create_parameter(
+            shape, dtype, attr=weight_attr, default_initializer=uniform(1)
+        )
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"padding_idx is {padding_idx}, but there are {num_embeddings} rows")
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
@@ -95,20 +94,10 @@ class TiedLinear(Layer):
         return as_tensor(x) @ self.weight.T
 
 
-class RMSNorm(Layer):
-    """`x / sqrt(mean(x^2) + epsilon) * weight`, over the last axis.
-
-    That axis is `width` long. The weight starts as ones of `dtype`.
-    """
-
-    def __init__(self, width: int, epsilon: float = 1e-6, dtype: DTypeLike = "float32") -> None:
-        self.weight = to_tensor(np.ones(width), dtype, requires_grad=True)
-        self.epsilon = epsilon
-
-    def forward(self, x: Tensor) -> Tensor:
-        wide = x.astype(np.float32) if x.dtype.itemsize < 4 else x  # squares overflow float16
-        scaled = wide / sqrt((wide**2).mean(-1, keepdims=True) + self.epsilon)
-        return scaled.astype(x.dtype) * self.weight
+def one_hot(x: Any, num_classes: int, dtype: DTypeLike = "float32") -> Tensor:
+    """For each integer of `x`, `num_classes` numbers of `dtype`: 1 at that index, 0 elsewhere."""
+    ids = checked_ids(x, 0, num_classes, "classes", ValueError)
+    return (ids[..., None] == np.arange(num_classes)).astype(dtype)
 
 
 class Dropout(Layer):
@@ -133,6 +122,16 @@ class SiLU(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return silu(x)
+
+
+class GELU(Layer):
+    """`sm.nn.gelu` as a layer, which passes `approximate` on to it."""
+
+    def __init__(self, approximate: bool | str = False) -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Tensor) -> Tensor:
+        return gelu(x, self.approximate)
 
 
 class Tanh(Layer):

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import count
 from typing import Any, Self
 
 from numpy.typing import DTypeLike
 
 from simmesh.comm.device import require_gpu
 from simmesh.comm.reductions import is_float
+from simmesh.nn.parameters import Initializer, create_parameter
 from simmesh.tensor import context
 from simmesh.tensor.nested import dotted, named_leaves
 from simmesh.tensor.tensor import Tensor, as_dtype, as_tensor
 
 Hook = Callable[..., Any]
+
+_numbers: dict[str, Iterator[int]] = defaultdict(count)  # for each kind of layer
 
 
 class Layer:
@@ -54,6 +61,17 @@ class Layer:
                 changed = hook(self, args, output)
                 output = output if changed is None else changed
             return output
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and value.is_parameter:
+            vars(value).setdefault("name", f"{self._full_name}.{name}")
+        super().__setattr__(name, value)
+
+    @cached_property
+    def _full_name(self) -> str:
+        """As in Paddle, the third RMSNorm that is made is "rms_norm_2"."""
+        kind = re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", type(self).__name__).lower()
+        return f"{kind}_{next(_numbers[kind])}"
 
     def register_forward_pre_hook(self, hook: Hook, with_kwargs: bool = False) -> HookHandle:
         """`hook(layer, args)` may return new arguments. With `with_kwargs`, it is
@@ -101,6 +119,19 @@ class Layer:
 
     def sublayers(self, include_self: bool = False) -> list[Layer]:
         return [layer for _, layer in self.named_sublayers(include_self=include_self)]
+
+    def create_parameter(
+        self,
+        shape: Sequence[int],
+        attr: Initializer | None = None,
+        dtype: DTypeLike | None = None,
+        is_bias: bool = False,
+        default_initializer: Initializer | None = None,
+    ) -> Tensor:
+        """`sm.nn.create_parameter`, as Paddle's layers call it. Assign it to an attribute."""
+        return create_parameter(
+            shape, dtype, attr=attr, is_bias=is_bias, default_initializer=default_initializer
+        )
 
     def register_buffer(self, name: str, tensor: Any, persistable: bool = True) -> None:
         """Keep `tensor` as the attribute `name`: state that is not trained, like a running mean.

@@ -1,7 +1,15 @@
 """Optimizers, schedules and gradient clipping."""
 
 from simmesh.optim.clipping import ClipGradByGlobalNorm
-from simmesh.optim.optimizers import SGD, AdamW
-from simmesh.optim.schedules import LinearWarmup
+from simmesh.optim.optimizers import SGD, AdamW, Optimizer
+from simmesh.optim.schedules import CosineAnnealingDecay, LinearWarmup, LRScheduler
 
-__all__ = ["SGD", "AdamW", "ClipGradByGlobalNorm", "LinearWarmup"]
+__all__ = [
+    "SGD",
+    "AdamW",
+    "ClipGradByGlobalNorm",
+    "CosineAnnealingDecay",
+    "LRScheduler",
+    "LinearWarmup",
+    "Optimizer",
+]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -17,17 +17,31 @@ from simmesh.tensor.redistribute import gathered, redistribute
 from simmesh.tensor.tensor import Tensor, as_array, as_dtype, as_tensor, derive
 
 
-def to_tensor(data: Any, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
+def to_tensor(
+    data: Any,
+    dtype: DTypeLike | None = None,
+    requires_grad: bool = False,
+    *,
+    stop_gradient: bool | None = None,
+) -> Tensor:
     """A copy of `data` with no mesh: it counts as Replicate on whichever mesh it meets.
 
-    It is cast to `dtype`, if that is given. With `requires_grad` it is a parameter.
+    It is cast to `dtype`, if that is given. With `requires_grad`, or Paddle's
+    `stop_gradient=False`, it is a parameter.
     """
     value = as_tensor(gathered(data.value) if isinstance(data, Tensor) else data).value
-    return _leaf(value if dtype is None else value.astype(as_dtype(dtype)), requires_grad)
+    value = value if dtype is None else value.astype(as_dtype(dtype))
+    return _leaf(value, _needs_gradient(requires_grad, stop_gradient))
 
 
 def shard_tensor(
-    data: Any, mesh: ProcessMesh | str, placements: PlacementsLike, requires_grad: bool = False
+    data: Any,
+    mesh: ProcessMesh | str,
+    placements: PlacementsLike,
+    requires_grad: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+    stop_gradient: bool | None = None,
 ) -> Tensor:
     """Spread a global array over a mesh.
 
@@ -36,6 +50,8 @@ def shard_tensor(
     mesh: a ProcessMesh, or text such as "dp=2,mp=2".
     placements: one for each mesh dim, as a list or as text such as "S0,R".
     requires_grad: make it a parameter. A Tensor that is one stays one.
+    dtype: the one to cast the data to.
+    stop_gradient: Paddle's spelling. False is `requires_grad`, and True stops a Tensor's too.
 
     >>> x = sm.shard_tensor(np.arange(6).reshape(3, 2), "dp=2,mp=2", "S0,S1")
     >>> x
@@ -43,15 +59,37 @@ def shard_tensor(
     >>> x.locals()[1].tolist()
     [[1], [3]]
     """
+    requires_grad = _needs_gradient(requires_grad, stop_gradient)
     if not isinstance(data, Tensor):
-        array = as_array(data)
+        array = as_array(data if dtype is None else as_array(data).astype(as_dtype(dtype)))
         layout = Layout(as_mesh(mesh), placements, array.shape)
         require_same_everywhere("shard_tensor", [array])
         return _leaf(DistArray.distribute(array, layout), requires_grad)
-    if data.node is not None:
-        return reshard(data, mesh, placements)
+    cast = data if dtype is None else data.astype(dtype)
+    if data.node is not None and data.requires_grad and not stop_gradient:
+        return reshard(cast, mesh, placements)
     layout = Layout(as_mesh(mesh), placements, data.shape)
-    return _leaf(redistribute(data.value, layout), requires_grad or data.requires_grad)
+    tensor = _leaf(redistribute(cast.value, layout), requires_grad or data.is_parameter)
+    if data.is_parameter:
+        tensor.name, tensor.need_clip = data.name, data.need_clip
+        if stop_gradient or not (requires_grad or data.requires_grad):
+            tensor.requires_grad, tensor.stopped = False, stop_gradient or data.stopped
+    return tensor
+
+
+def dtensor_from_fn(
+    fn: Callable[..., Any],
+    mesh: ProcessMesh | str,
+    placements: PlacementsLike,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """The global array `fn(*args, **kwargs)`, spread over `mesh` by `placements`.
+
+    >>> sm.dtensor_from_fn(np.ones, "dp=2", "S0", shape=[4, 3])
+    Tensor(float64 (4, 3) S0 on dp=2)
+    """
+    return shard_tensor(fn(*args, **kwargs), mesh, placements)
 
 
 def reshard(tensor: Any, mesh: ProcessMesh | str, placements: PlacementsLike) -> Tensor:
@@ -77,6 +115,11 @@ def move(tensor: Tensor, target: Layout) -> Tensor:
         return [redistribute(grad, source.met_on(target.mesh).reduced())]
 
     return derive([redistribute(tensor.value, target)], [tensor], backward)[0]
+
+
+def reduced(x: Tensor) -> Tensor:
+    """`x` with no reduction pending, so that the ops that use it do not each make it."""
+    return move(x, x.value.layout.reduced()) if x.value.layout.partials else x
 
 
 def unshard_dtensor(tensor: Tensor) -> Tensor:
@@ -126,6 +169,12 @@ def require_equal_replicas(layout: Layout, arrays: Mapping[int, Array]) -> None:
                 f"ranks {ranks[block]} and {rank} are replicas in {layout}, but their arrays "
                 "differ. If they are terms of a sum, place them as P; if pieces, as S<axis>"
             )
+
+
+def _needs_gradient(requires_grad: bool, stop_gradient: bool | None) -> bool:
+    if requires_grad and stop_gradient:
+        raise ValueError("requires_grad=True and stop_gradient=True contradict: give one of them")
+    return requires_grad if stop_gradient is None else not stop_gradient
 
 
 def _leaf(value: DistArray, requires_grad: bool) -> Tensor:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.redistribute import redistribute
 
 Axis = int | Sequence[int] | None
+
+_unnamed = count()
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -75,6 +79,11 @@ class Tensor(Drawable):
     @property
     def placements(self) -> Placements:
         return Placements(self.value.layout.placements)
+
+    @cached_property
+    def name(self) -> str:
+        """Its own, and lasting. A layer names its parameters, as in "linear_0.bias"."""
+        return f"tensor_{next(_unnamed)}"
 
     def __repr__(self) -> str:
         notes = ", cuda" * self.value.on_gpu + ", requires_grad" * self.requires_grad

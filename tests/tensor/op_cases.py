@@ -1,5 +1,6 @@
 """For each op: operand shapes, and one expression that runs on simmesh (`sm`) and NumPy alike."""
 
+import math
 from functools import partial
 from types import SimpleNamespace
 
@@ -20,6 +21,12 @@ def _softmax(x, axis):
     return weights / weights.sum(axis, keepdims=True)
 
 
+def _gelu(x, approximate=False):
+    if approximate:
+        return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return x / 2 * (1 + np.vectorize(math.erf, "d")(x / math.sqrt(2)))
+
+
 def _topk(x, k, axis):
     order = np.argsort(-x, axis, kind="stable").take(range(k), axis)
     return np.take_along_axis(x, order, axis), order
@@ -30,6 +37,7 @@ NUMPY = SimpleNamespace(
     relu=lambda x: np.maximum(x, 0),
     sigmoid=lambda x: 1 / (1 + np.exp(-x)),
     silu=lambda x: x / (1 + np.exp(-x)),
+    nn=SimpleNamespace(gelu=_gelu),
     softmax=_softmax,
     topk=_topk,
 )
@@ -157,6 +165,7 @@ OP_CASES = {
     "relu": (ONE, lambda xp, x: xp.relu(x)),
     "sigmoid": (ONE, lambda xp, x: xp.sigmoid(x)),
     "silu": (ONE, lambda xp, x: xp.silu(x)),
+    "gelu": (ONE, lambda xp, x: xp.nn.gelu(x) + 2 * xp.nn.gelu(x, True)),
     "maximum": (TWO, lambda xp, x, y: xp.maximum(x, y) - 2 * xp.minimum(x, y)),
     "where": (broadcasting(3), lambda xp, c, x, y: xp.where(c > 0, x, y)),
     "logic": (TWO, lambda xp, x, y: ((x < y) & ~(x >= 0) | (x == y)) ^ (y != x)),

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from simmesh.comm.device import Array
+from simmesh.comm.device import Array, beside, to_host
+from simmesh.comm.reductions import is_narrow
 from simmesh.tensor.dispatch import Op
 from simmesh.tensor.tensor import Tensor, as_operands, as_tensor
 
@@ -30,6 +32,17 @@ def _sigmoid(x: Array) -> Array:
 def _silu_gradient(g: Array, out: Array, x: Array) -> Array:
     gate = _sigmoid(x)
     return g * (gate + out * (1 - gate))
+
+
+def _normal_cdf(x: Array) -> Array:
+    """NumPy has no erf, so this goes through Python's, element by element."""
+    x = x if x.dtype.kind == "f" else x.astype(np.float64)
+    doubled = map(math.erfc, (to_host(x).astype(np.float64) / -math.sqrt(2)).ravel().tolist())
+    return beside(x, np.fromiter(doubled, x.dtype, x.size).reshape(x.shape)) / 2
+
+
+def _gelu_gradient(g: Array, out: Array, x: Array) -> Array:
+    return g * (_normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))
 
 
 def _base_gradient(g: Array, out: Array, x: Array, y: Array) -> Array:
@@ -90,6 +103,7 @@ RELU = Op(
 )
 SIGMOID = Op("sigmoid", _sigmoid, (lambda g, out, x: g * out * (1 - out),), ONE)
 SILU = Op("silu", lambda x: x * _sigmoid(x), (_silu_gradient,), ONE)
+GELU = Op("gelu", lambda x: x * _normal_cdf(x), (_gelu_gradient,), ONE)
 _EITHER = (_if_chosen, lambda g, out, x, y: _if_chosen(g, out, y, x))
 MAXIMUM = Op("maximum", np.maximum, _EITHER, TWO, branch=_order)
 MINIMUM = Op("minimum", np.minimum, _EITHER, TWO, branch=_order)
@@ -119,6 +133,11 @@ AND = Op("and", np.bitwise_and, (), TWO)
 OR = Op("or", np.bitwise_or, (), TWO)
 XOR = Op("xor", np.bitwise_xor, (), TWO)
 INVERT = Op("invert", np.invert, (), ONE)
+
+
+def widened(x: Tensor) -> Tensor:
+    """float32 in place of a narrower dtype, so that what is composed of ops is rounded once."""
+    return x.astype(np.float32) if x.dtype.itemsize < 4 else x
 
 
 def power(x: Tensor, exponent: Any) -> Tensor:
@@ -160,6 +179,18 @@ def sigmoid(x: Any) -> Tensor:
 def silu(x: Any) -> Tensor:
     """`x * sigmoid(x)`."""
     return SILU(as_tensor(x))
+
+
+def gelu(x: Any, approximate: bool | str = False) -> Tensor:
+    """`x` times the standard normal CDF of `x`. `approximate` (True or "tanh") is GPT-2's form."""
+    if approximate not in (False, "none", True, "tanh"):
+        raise ValueError(f'approximate is {approximate!r}, not a boolean, "none" or "tanh"')
+    given = as_tensor(x)
+    if approximate in (False, "none"):
+        return GELU(given)
+    wide = widened(given) * 1.0
+    y = wide * sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))
+    return y.astype(given.dtype) if is_narrow(given.dtype) else y
 
 
 def maximum(x: Any, y: Any) -> Tensor:

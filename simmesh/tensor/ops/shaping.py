@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial, reduce
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from string import ascii_letters
 from typing import Any
 
@@ -138,14 +138,32 @@ def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
     return concatenate([expand_dims(part, axis) for part in tensors], axis)
 
 
-def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """Cut `x` along `axis`. `indices_or_sections` is a number of equal sections, or where to cut.
+def split(
+    x: Any,
+    indices_or_sections: int | Sequence[int] | None = None,
+    axis: int = 0,
+    *,
+    num_or_sections: int | Sequence[int] | None = None,
+) -> list[Tensor]:
+    """Cut `x` along `axis`. An axis placed as `S1/3` splits in three without communication.
 
-    An axis placed as `S1/3` splits into its three sections without communication.
+    indices_or_sections: a number of equal sections, or where to cut, as in NumPy.
+    num_or_sections: in its place, that number or the sections' lengths, as in Paddle. One length
+        may be -1, for the rest.
+
+    >>> [len(part) for part in sm.split(np.arange(6), [1, 3])]
+    [1, 2, 3]
+    >>> [len(part) for part in sm.split(np.arange(6), num_or_sections=[1, -1, 3])]
+    [1, 2, 3]
     """
     tensor = as_tensor(x)
     axis = normalize_axis_index(axis, tensor.ndim)
-    length, cuts = tensor.shape[axis], indices_or_sections
+    length = tensor.shape[axis]
+    cuts = num_or_sections if indices_or_sections is None else indices_or_sections
+    if cuts is None or (indices_or_sections is not None and num_or_sections is not None):
+        raise ValueError("split needs one of indices_or_sections and num_or_sections")
+    if indices_or_sections is None and not isinstance(cuts, int | np.integer):
+        cuts = _cuts_between(list(cuts), length)
     if isinstance(cuts, int | np.integer):
         if cuts < 1 or length % cuts:
             raise ValueError(f"axis {axis} of {tensor} does not split into {cuts} equal sections")
@@ -155,6 +173,13 @@ def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> li
     if len(keys) > 1 and any(section_of(tensor, axis, range(length)[b]) is None for b in bounds):
         tensor = whole_along(tensor, axis)  # once, not for each section
     return [tensor[key] for key in keys]
+
+
+def _cuts_between(given: list[int], total: int) -> list[int]:
+    lengths = [total - sum(given) - 1 if length == -1 else length for length in given]
+    if given.count(-1) > 1 or sum(lengths) != total or min(lengths, default=-1) < 0:
+        raise ValueError(f"sections of the lengths {given} do not make up an axis of {total}")
+    return list(accumulate(lengths[:-1]))
 
 
 def section_of(x: Tensor, axis: int, picked: range) -> tuple[int, int, int] | None:
