@@ -1,4 +1,4 @@
-"""`cupy`, a module to install in place of the real one. It has no `random`, `fft` or `fuse`."""
+"""`cupy`, a module to install in place of the real one. It has no `fft` or `fuse`."""
 
 import ctypes
 from importlib.machinery import ModuleSpec
@@ -7,7 +7,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 
 from tests.kernels.harness import streams
-from tests.kernels.harness.device_array import Device, call, call_ufunc, ndarray
+from tests.kernels.harness.device_array import Device, call, call_ufunc, ndarray, to_device
 from tests.kernels.harness.raw import RawModule, machine
 from tests.kernels.harness.rules import API
 
@@ -40,6 +40,15 @@ def _get_array_module(*args):
     return cupy if any(isinstance(arg, ndarray) for arg in args) else np
 
 
+def _default_rng(seed):
+    rng = np.random.default_rng(seed)
+
+    def drawing(name):
+        return lambda *args, **kwargs: to_device(getattr(rng, name)(*args, **kwargs))
+
+    return SimpleNamespace(**{n: drawing(n) for n in ("integers", "random", "standard_normal")})
+
+
 def _alloc_pinned_memory(size):
     memory = type("PinnedMemoryPointer", (ctypes.c_char * size,), {})()
     memory.ptr = ctypes.addressof(memory)
@@ -64,6 +73,7 @@ vars(cupy).update(
     get_array_module=_get_array_module,
     get_default_memory_pool=streams.MemoryPool,
     is_available=lambda: True,
+    random=SimpleNamespace(default_rng=_default_rng),
     cuda=SimpleNamespace(
         Device=Device,
         alloc_pinned_memory=_alloc_pinned_memory,
