@@ -10,7 +10,8 @@ from typing import Any
 
 from simmesh.layout import ProcessMesh
 from simmesh.nn import Layer
-from simmesh.parallel.plan import layout_on, map_tensors, matching, moved_to, nearest, put
+from simmesh.parallel.keys import LayerIndex, nearest
+from simmesh.parallel.plan import layout_on, map_tensors, moved_to, put
 from simmesh.tensor import context
 from simmesh.tensor.dispatch import Op
 from simmesh.tensor.nested import dotted
@@ -32,13 +33,15 @@ def split_into_stages(
     model: Layer, mesh: ProcessMesh, split_spec: SplitSpec, global_spec: str | Sequence[str] = ()
 ) -> None:
     """Give each layer a stage, in the order of the model's attributes."""
-    dim = mesh.dim("pp")
-    stages, cuts = mesh.sub_meshes(dim), _cuts(model, split_spec, mesh.shape[dim])
+    dim, layers = mesh.dim("pp"), LayerIndex(model)
+    stages, cuts = mesh.sub_meshes(dim), _cuts(layers, split_spec, mesh.shape[dim])
     keys = [global_spec] if isinstance(global_spec, str) else global_spec
-    everywhere = {name for key in keys for name, _, _ in matching(model, key)}
+    everywhere = {name for key in keys for name, _, _ in layers.matching(key)}
     pipeline, stage = _Pipeline(mesh, dim), 0
     model.register_forward_pre_hook(pipeline.enter)
-    for name, layer in _units("", model, {*cuts, *everywhere}):
+    named = {*cuts, *everywhere}
+    spanning = {"", *(name[: dot.start()] for name in named for dot in re.finditer(r"\.", name))}
+    for name, layer in _units("", model, named, spanning):
         points = cuts.get(name, []) if len(stages) > 1 else []
         stage += SplitPoint.BEGINNING in points
         if name not in everywhere:
@@ -46,19 +49,19 @@ def split_into_stages(
         stage += SplitPoint.END in points
 
 
-def _cuts(model: Layer, spec: SplitSpec, n_stage: int) -> dict[str, list[SplitPoint]]:
+def _cuts(layers: LayerIndex, spec: SplitSpec, n_stage: int) -> dict[str, list[SplitPoint]]:
     cuts: dict[str, list[SplitPoint]] = {}
     if isinstance(spec, Mapping):
         for key, point in spec.items():
             if not isinstance(point, SplitPoint):
                 raise ValueError(f"split_spec[{key!r}] is {point!r}, not an sm.SplitPoint")
-            for name, _, _ in matching(model, key):
+            for name, _, _ in layers.matching(key):
                 cuts.setdefault(name, []).append(point)
         # On one rank the same spec must do, so there its cuts are left unmade.
         if n_stage not in (1, found := sum(map(len, cuts.values())) + 1):
             raise ValueError(f"split_spec makes {found} stages, but the mesh has pp={n_stage}")
         return cuts
-    names, blocks = [name for name, _ in model.named_sublayers()], []
+    names, blocks = [name for name, _ in layers.layers[1:]], []
     for prefix in [spec] if isinstance(spec, str) else spec:
         pattern = re.escape(dotted(prefix, "")) + r"\d+"
         numbered = [name for name in names if re.fullmatch(pattern, name)]
@@ -72,19 +75,20 @@ def _cuts(model: Layer, spec: SplitSpec, n_stage: int) -> dict[str, list[SplitPo
             f"{len(blocks)} layers cannot fill pp={n_stage}: use pp={len(blocks)} or less"
         )
     each, extra = divmod(len(blocks), n_stage)
-    blocks.sort(key=names.index)
+    blocks.sort(key={name: place for place, name in enumerate(names)}.__getitem__)
     cuts = {name: [] for name in blocks}
     for stage in range(1, n_stage):
         cuts[blocks[stage * each + min(stage, extra) - 1]].append(SplitPoint.END)
     return cuts
 
 
-def _units(name: str, layer: Layer, named: set[str]) -> Iterator[tuple[str, Layer]]:
-    """The largest layers that lie within one stage."""
-    spans = not name or any(other.startswith(f"{name}.") for other in named)
-    if spans or (name not in named and not _is_callable(layer)):
+def _units(
+    name: str, layer: Layer, named: set[str], spanning: set[str]
+) -> Iterator[tuple[str, Layer]]:
+    """The largest layers that lie within one stage. Those in `spanning` hold a `named` one."""
+    if name in spanning or (name not in named and not _is_callable(layer)):
         for key, child in layer.named_children():
-            yield from _units(dotted(name, key), child, named)
+            yield from _units(dotted(name, key), child, named, spanning)
     else:
         yield name, layer
 
@@ -106,11 +110,11 @@ class _Pipeline:
             self.enter(layer, args)
             return map_tensors(partial(self.send, stage), (args, kwargs))
 
-        for _, layer in _units("unit", unit, set()):
+        for _, layer in _units("unit", unit, set(), set()):
             layer.register_forward_pre_hook(receive, with_kwargs=True)
-        for tensor in unit.state_dict().values():
+        for tensor in unit.named_tensors().values():
             # A constant without a mesh works on any.
-            if tensor not in self.settled and (tensor.requires_grad or tensor.process_mesh):
+            if tensor not in self.settled and (tensor.is_parameter or tensor.process_mesh):
                 self.settled.add(tensor)
                 put(tensor, moved_to(layout_on(tensor, stage), stage, self.dim))
 

@@ -9,8 +9,7 @@ from typing import Any
 
 from simmesh.layout import Layout, LayoutError, Placement, ProcessMesh, R, Shard, as_mesh
 from simmesh.nn import Layer
-from simmesh.parallel.keys import PARAMETERS, LayerIndex, Match
-from simmesh.parallel.keys import nearest as nearest
+from simmesh.parallel.keys import PARAMETERS
 from simmesh.parallel.sharding import ShardedParameter
 from simmesh.tensor import context
 from simmesh.tensor.nested import map_leaves
@@ -156,7 +155,3 @@ def placed(x: Tensor, mesh: ProcessMesh, name: str, placement: Placement) -> Ten
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
-
-
-def matching(model: Layer, key: str) -> list[Match]:
-    return LayerIndex(model).matching(key)

@@ -51,7 +51,11 @@ def test_ten_times_the_layers_and_keys_take_ten_times_the_calls(key):
         re.purge()
         sys.setprofile(lambda *_: events.append(None))
         try:
-            sm.parallelize_model(model, "mp=2", mp_config={"parallelize_plan": plan})
+            sm.parallelize_model(
+                model,
+                "pp=2,mp=2",
+                {"mp_config": {"parallelize_plan": plan}, "pp_config": {"split_spec": "layers"}},
+            )
         finally:
             sys.setprofile(None)
         return len(events)

@@ -1,3 +1,5 @@
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -5,8 +7,7 @@ from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 import simmesh as sm
-from simmesh.moe import kernels
-from simmesh.tensor.dispatch import OPS, Op
+from simmesh.tensor.dispatch import Op
 from simmesh.testing import cases
 from tests.support import calls, distribute, put_together
 from tests.tensor.op_cases import OP_CASES, check_op, placed
@@ -34,7 +35,9 @@ def test_the_cases_reach_every_declared_op(monkeypatch):
             expression(sm, *[sm.shard_tensor(x, mesh, placement)] * len(operands), **own)
     check_op(("matmul", [x[None, None], x[None, :, None]], mesh, [[sm.Shard(0)]] * 3, {}))
     # The routing ops have their own tests, against a loop over tokens.
-    assert set(OPS) - reached <= {op.name for op in vars(kernels).values() if isinstance(op, Op)}
+    modules = [m for name, m in sys.modules.items() if name.startswith("simmesh.tensor.")]
+    declared = {op.name for m in modules for op in vars(m).values() if isinstance(op, Op)}
+    assert declared - reached == set()
 
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "u1", "i4", "f2", "f4", "c8"])
