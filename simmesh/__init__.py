@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from simmesh.comm.processes import ProcessError, process_count, process_index
 from simmesh.comm.tracing import trace
-from simmesh.layout import LayoutError, Partial, Placement, ProcessMesh, Replicate, Shard
+from simmesh.layout import (
+    LayoutError,
+    Partial,
+    Placement,
+    ProcessMesh,
+    ReduceType,
+    Replicate,
+    Shard,
+)
 from simmesh.layout.drawable import Drawable
 from simmesh.tensor import Tensor
 from simmesh.tensor.autograd import no_grad
@@ -28,6 +36,7 @@ from simmesh.tensor.ops.reducing import softmax, topk
 from simmesh.tensor.ops.shaping import concatenate, expand_dims, split, squeeze, stack
 from simmesh.tensor.per_rank import local_map
 from simmesh.tensor.placing import (
+    dtensor_from_fn,
     dtensor_from_local,
     reshard,
     shard_tensor,
@@ -139,6 +148,7 @@ __all__ = [
     "ProcessError",
     "ProcessMesh",
     "Recorder",
+    "ReduceType",
     "Replicate",
     "RowWiseParallel",
     "Scenario",
@@ -157,6 +167,7 @@ __all__ = [
     "check",
     "concatenate",
     "dropout",
+    "dtensor_from_fn",
     "dtensor_from_local",
     "dtensor_from_local_list",
     "exp",

@@ -4,7 +4,7 @@ from simmesh.layout.errors import LayoutError
 from simmesh.layout.layout import Layout, Shape
 from simmesh.layout.mesh import NO_MESH, ProcessMesh, as_mesh
 from simmesh.layout.notation import Placements, PlacementsLike, as_placements, format_placements
-from simmesh.layout.placement import P, Partial, Placement, R, Replicate, Shard
+from simmesh.layout.placement import P, Partial, Placement, R, ReduceType, Replicate, Shard
 
 __all__ = [
     "NO_MESH",
@@ -17,6 +17,7 @@ __all__ = [
     "PlacementsLike",
     "ProcessMesh",
     "R",
+    "ReduceType",
     "Replicate",
     "Shape",
     "Shard",

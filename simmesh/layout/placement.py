@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import StrEnum
 from numbers import Integral
 from typing import NamedTuple
 
@@ -12,6 +13,14 @@ REDUCE_TYPES = ("sum", "avg", "max", "min", "prod")
 
 # How a mesh dim cuts an axis: a split factor, or the length of each position's piece.
 Cut = int | tuple[int, ...]
+
+
+class ReduceType(StrEnum):
+    """Paddle's names for a Partial's reduce types. On booleans, any is max and all is min."""
+
+    kRedSum, kRedAvg, kRedProd = "sum", "avg", "prod"
+    kRedMax = kRedAny = "max"
+    kRedMin = kRedAll = "min"
 
 
 class Split(NamedTuple):
@@ -120,6 +129,7 @@ class Partial(Placement):
         if self.reduce_type not in REDUCE_TYPES:
             known = ", ".join(REDUCE_TYPES)
             raise LayoutError(f"unknown reduce type {self.reduce_type!r}: use one of {known}")
+        object.__setattr__(self, "reduce_type", str(self.reduce_type))
 
     def __repr__(self) -> str:
         return "P" if self.reduce_type == "sum" else f"P{self.reduce_type}"

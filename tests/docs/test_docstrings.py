@@ -1,6 +1,7 @@
 """`help(name)` gives the details of every public name, and its examples run."""
 
 import doctest
+import enum
 import inspect
 import re
 
@@ -30,7 +31,7 @@ MAIN = """
 
 
 def arguments(thing):
-    if inspect.isclass(thing) and issubclass(thing, BaseException | sm.Tensor | sm.SplitPoint):
+    if inspect.isclass(thing) and issubclass(thing, BaseException | sm.Tensor | enum.Enum):
         return []  # users do not call these constructors
     return [name for name in inspect.signature(thing).parameters if not name.startswith("_")]
 
