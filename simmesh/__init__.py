@@ -34,7 +34,6 @@ from simmesh.tensor.ops.indexing import nonzero
 from simmesh.tensor.ops.products import matmul
 from simmesh.tensor.ops.reducing import softmax, topk
 from simmesh.tensor.ops.shaping import concatenate, expand_dims, split, squeeze, stack
-from simmesh.tensor.per_rank import local_map
 from simmesh.tensor.placing import (
     dtensor_from_fn,
     dtensor_from_local,
@@ -43,15 +42,19 @@ from simmesh.tensor.placing import (
     to_tensor,
     unshard_dtensor,
 )
+from simmesh.tensor.py_layer import PyLayer
 from simmesh.tensor.random import dropout, seed
 from simmesh.tensor.submesh import moe_global_mesh_tensor, moe_sub_mesh_tensors
 from simmesh.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from simmesh import models, moe, nn, optim
+    from simmesh import dist, models, moe, nn, optim
     from simmesh import testing as testing
     from simmesh.capture.recorder import Recorder
     from simmesh.compare.verdict import assert_matches
+    from simmesh.dist.deadlock import DeadlockError
+    from simmesh.dist.local_map import local_map
+    from simmesh.dist.spawning import spawn
     from simmesh.dumps.check import check
     from simmesh.models.pretrained import load_pretrained
     from simmesh.parallel.api import (
@@ -90,8 +93,11 @@ local_tensor_list_from_dtensor = moe_sub_mesh_tensors
 dtensor_from_local_list = moe_global_mesh_tensor
 
 # All that goes beyond tensors is imported on first use, to keep the start short.
-_SUBPACKAGES = ("models", "moe", "nn", "optim", "testing")
+_SUBPACKAGES = ("dist", "models", "moe", "nn", "optim", "testing")
 _LAZY = {
+    "dist.deadlock": "DeadlockError",
+    "dist.local_map": "local_map",
+    "dist.spawning": "spawn",
     "compare.verdict": "assert_matches",
     "models.pretrained": "load_pretrained",
     "capture.recorder": "Recorder",
@@ -138,6 +144,7 @@ def __dir__() -> list[str]:
 
 __all__ = [
     "ColWiseParallel",
+    "DeadlockError",
     "ExpertParallel",
     "LayoutError",
     "Partial",
@@ -147,6 +154,7 @@ __all__ = [
     "PrepareLayerOutput",
     "ProcessError",
     "ProcessMesh",
+    "PyLayer",
     "Recorder",
     "ReduceType",
     "Replicate",
@@ -166,6 +174,7 @@ __all__ = [
     "assert_matches",
     "check",
     "concatenate",
+    "dist",
     "dropout",
     "dtensor_from_fn",
     "dtensor_from_local",
@@ -204,6 +213,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "softmax",
+    "spawn",
     "split",
     "sqrt",
     "squeeze",

@@ -78,7 +78,7 @@ def together(what: str) -> Iterator[None]:
     finally:
         _depth -= 1
     doing = f"has finished {what}" if error is None else summary(error)
-    failures = settle(_depth + 1, doing, None if error is None else _portable(error))
+    failures = settle(_depth + 1, doing, None if error is None else portable(error))
     failed = [(p, failure) for p, failure in enumerate(failures) if failure]
     if failed:
         # A ProcessError is mostly the echo of another process's exception.
@@ -101,7 +101,7 @@ def validity_check(call: Call) -> Iterator[None]:
         yield
     except Exception as raised:
         error = raised
-    failures = here.allgather(call, None if error is None else _portable(error))
+    failures = here.allgather(call, None if error is None else portable(error))
     if error is not None:
         raise error
     for process, failure in enumerate(failures):
@@ -110,7 +110,7 @@ def validity_check(call: Call) -> Iterator[None]:
             raise failure[0]
 
 
-def _portable(error: BaseException) -> tuple[BaseException, str]:
+def portable(error: BaseException) -> tuple[BaseException, str]:
     """An exception that survives pickling, and its traceback as text."""
     try:
         copy = pickle.loads(pickle.dumps(error))

@@ -3,6 +3,7 @@
 from functools import singledispatch
 
 from simmesh.comm.tracing import Trace
+from simmesh.dist.timeline import Timeline
 from simmesh.dumps.report import CheckReport
 from simmesh.layout import ProcessMesh
 from simmesh.moe.record import Routing
@@ -10,6 +11,7 @@ from simmesh.show import svg
 from simmesh.show.layout_figures import layout_figure, mesh_figure
 from simmesh.show.page import check_html, verify_html
 from simmesh.show.run_figures import routing_figure, trace_figure
+from simmesh.show.timeline_figure import timeline_figure
 from simmesh.tensor import Tensor
 from simmesh.training.report import Report
 
@@ -32,6 +34,11 @@ def _tensor(tensor: Tensor) -> str:
 @to_html.register
 def _trace(trace: Trace) -> str:
     return svg.document(trace_figure(trace), "the collectives of a trace")
+
+
+@to_html.register
+def _timeline(timeline: Timeline) -> str:
+    return svg.document(timeline_figure(timeline), "the ranks of a program against time")
 
 
 @to_html.register

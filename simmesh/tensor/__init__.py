@@ -1,4 +1,4 @@
-"""Tensors on meshes: reshard, ops, autograd, sub-meshes and local_map."""
+"""Tensors on meshes: reshard, ops, autograd and sub-meshes."""
 
 from simmesh.tensor.tensor import Tensor
 

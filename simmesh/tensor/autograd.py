@@ -78,8 +78,10 @@ def backpropagate(seeds: Iterable[tuple[Tensor, DistArray]]) -> dict[Tensor, Dis
             if tensor.retains_grad:
                 tensor.grad = type(tensor)(total)
         for parent, found in zip(node.parents, node.backward(*grads), strict=True):
-            if found is not None and parent.requires_grad:
+            if found is not None and _takes_gradient(parent):
                 deliver(parent, found)
+    if rank := context.current().rank:
+        rank.own(totals)
     return {leaf: sums[0] if len(sums) == 1 else _off_mesh(sums) for leaf, sums in totals.items()}
 
 
@@ -93,8 +95,13 @@ def leaves_of(tensors: Iterable[Tensor]) -> list[Tensor]:
             leaves[tensor] = None
         elif tensor.node not in seen:
             seen.add(tensor.node)
-            stack += [parent for parent in tensor.node.parents if parent.requires_grad]
+            stack += [parent for parent in tensor.node.parents if _takes_gradient(parent)]
     return list(leaves)
+
+
+def _takes_gradient(parent: Tensor) -> bool:
+    """As in Paddle, to stop a result's gradient does not cut the uses that are already recorded."""
+    return parent.requires_grad or parent.node is not None
 
 
 def add_gradients(first: DistArray, second: DistArray) -> DistArray:

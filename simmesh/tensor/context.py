@@ -6,11 +6,11 @@ The layers above the core keep no globals. They change the context for the lengt
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 # interceptor(op, operands, settings) is called in place of an op, and returns its result. To let
 # the op run, it calls `op(*operands, **settings)`, which goes to the interceptor outside it.
@@ -32,11 +32,21 @@ class Scope(NamedTuple):
     notes: dict[object, Any]
 
 
+class RankUnderWay(Protocol):
+    """The rank of a rank program whose function is running."""
+
+    number: int
+
+    def own(self, leaves: Iterable[Any]) -> None:
+        """Raise if another rank has given one of these tensors a gradient."""
+
+
 class Context(NamedTuple):
     grad_enabled: bool
     stream: Stream
     interceptors: tuple[Interceptor, ...]  # outermost first, as are the scopes
     scopes: tuple[Scope, ...]
+    rank: RankUnderWay | None = None
 
 
 # The stream starts seeded, since every process must draw the same weights.

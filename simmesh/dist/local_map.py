@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from simmesh.comm.blocks import Blocks, Spread, every_rank
-from simmesh.comm.failures import validity_check
-from simmesh.comm.processes import world
 from simmesh.comm.transport import share
+from simmesh.dist.ragged import layouts_of
+from simmesh.dist.scheduler import Program
 from simmesh.layout import (
     NO_MESH,
     Layout,
@@ -24,7 +23,7 @@ from simmesh.layout import (
     Shape,
     as_mesh,
 )
-from simmesh.tensor import autograd, context, random
+from simmesh.tensor import autograd, context
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.redistribute import redistribute
 from simmesh.tensor.rules import dual, share_of_term
@@ -42,8 +41,9 @@ def local_map(
 ) -> Callable[..., Any]:
     """Make a function that is written for one rank's blocks a function of global tensors.
 
-    fn: it gets the arguments' blocks, as tensors with no mesh.
+    fn: it gets the arguments' blocks, as tensors with no mesh, and may call `sm.dist`.
     out_placements: how the ranks' results fit together; one entry each, if there are several.
+        Pieces may have any lengths along the axis that is claimed to be split.
     in_placements: for each argument, what to reshard it to first. None leaves it as it is.
     in_grad_placements: how the ranks' gradients of each argument fit together. None is the truth.
     process_mesh: by default that of the first argument that has one.
@@ -103,7 +103,8 @@ class _RankTapes:
             if isinstance(arg, Tensor) or claims[n] is not None
         }
         self.inputs = {n: self._placed(parent, claims[n]) for n, parent in self.parents.items()}
-        self.tapes: list[tuple[dict[int, Tensor], list[Tensor]]] = []
+        self.tapes: dict[int, tuple[dict[int, Tensor], list[Tensor]]] = {}  # by position
+        self.returned: list[Layout] = []  # of the results' blocks, before any are evened out
         self.outputs: list[DistArray] = []
         self.on_tape: list[bool] = []
         self.container: type | None = None
@@ -118,12 +119,7 @@ class _RankTapes:
         return redistribute(value, Layout(self.mesh, held if claim is None else claim, value.shape))
 
     def run(self, out_placements: Any) -> None:
-        reports = []
-        with validity_check((self.name,)):
-            for position in self.ranks.positions:
-                # Every rank starts from the same random state, as ranks with one seed do.
-                with _inside_rank(), context.using(stream=random.forked()):
-                    reports.append(self._run_rank(position))
+        reports = Program(self.name, self._run_rank, self.mesh).run()
         everyone = share((self.name,), self.ranks, reports)
         self.container, kinds = everyone[0].container, everyone[0].kinds
         if any(report.kinds != kinds for report in everyone):
@@ -134,15 +130,16 @@ class _RankTapes:
         claims = self._output_claims(out_placements, len(kinds))
         for n, (dtype, on_gpu) in enumerate(kinds):
             shapes = dict(zip(self.mesh.ranks, (r.shapes[n] for r in everyone), strict=True))
-            layout = Layout.from_local_shapes(self.mesh, claims[n], shapes)
-            blocks = Blocks(self.ranks, [_block(results[n].value) for _, results in self.tapes])
-            self.outputs.append(DistArray(layout, dtype, blocks, on_gpu))
+            returned, layout = layouts_of(self.mesh, claims[n], shapes)
+            held = every_rank(returned.mesh)
+            tapes = (self.tapes[_position_on(self.mesh, returned.mesh, p)] for p in held.positions)
+            blocks = Blocks(held, [_block(results[n].value) for _, results in tapes])
+            self.returned.append(returned)
+            self.outputs.append(redistribute(DistArray(returned, dtype, blocks, on_gpu), layout))
             self.on_tape.append(any(report.on_tape[n] for report in everyone))
 
     def _run_rank(self, position: int) -> _Report:
-        local = {
-            n: Tensor(DistArray.without_mesh(v.blocks.at(position))) for n, v in self.inputs.items()
-        }
+        local = {n: Tensor(_own_block(v, position)) for n, v in self.inputs.items()}
         for n, tensor in local.items():
             tensor.requires_grad = self.parents[n].requires_grad
         returned = self.fn(*[local.get(n, arg) for n, arg in enumerate(self.args)], **self.kwargs)
@@ -155,7 +152,7 @@ class _RankTapes:
                 f"{self.name} uses {stray[0]} from outside. Pass it as an argument, so that each "
                 "rank gets its own block and the gradient is reduced"
             )
-        self.tapes.append((local, results))
+        self.tapes[position] = local, results
         return _Report(
             (list if isinstance(returned, list) else tuple) if several else None,
             [(y.dtype, y.value.on_gpu) for y in results],
@@ -193,24 +190,31 @@ class _RankTapes:
     def backward(
         self, layouts: dict[int, Layout], *grads: DistArray | None
     ) -> list[DistArray | None]:
-        cotangents = {
-            n: redistribute(grad, dual(output.layout, self._same_on_every_rank))
-            for n, (grad, output) in enumerate(zip(grads, self.outputs, strict=True))
-            if grad is not None
-        }
-        shares = {n: share_of_term(self.outputs[n].layout) for n in cotangents}
-        found = []
-        for position, (_, results) in zip(self.ranks.positions, self.tapes, strict=True):
-            seeds = [
-                (results[n], DistArray.without_mesh(g.blocks.at(position)).times(shares[n]))
-                for n, g in cotangents.items()
+        cotangents = {n: self._cotangent(n, g) for n, g in enumerate(grads) if g is not None}
+
+        def on_rank(position: int) -> dict[Tensor, DistArray]:
+            _, results = self.tapes[position]
+            return autograd.backpropagate(
+                (results[n], _own_block(grad, _position_on(grad.mesh, self.mesh, position)))
+                for n, grad in cotangents.items()
                 if results[n].requires_grad
-            ]
-            found.append(autograd.backpropagate(seeds))
+            )
+
+        found = Program(f"the backward pass of {self.name}", on_rank, self.mesh).run()
         return [
             self._gradient(n, layouts[n], found) if parent.requires_grad else None
             for n, parent in self.parents.items()
         ]
+
+    def _cotangent(self, n: int, grad: DistArray) -> DistArray:
+        """Result n's gradient, in blocks like those that the ranks returned."""
+        layout, returned = self.outputs[n].layout, self.returned[n]
+        grad = redistribute(grad, dual(layout, self._same_on_every_rank))
+        if returned != layout:
+            same = dict(zip(self.mesh.dim_names, self._same_on_every_rank, strict=True))
+            whole = [same.get(name, False) for name in returned.mesh.dim_names]
+            grad = redistribute(grad, dual(returned, whole))
+        return grad.times(share_of_term(layout))
 
     def _gradient(self, n: int, layout: Layout, found: list[dict[Tensor, DistArray]]) -> DistArray:
         value = self.inputs[n]
@@ -222,8 +226,9 @@ class _RankTapes:
                         f"gradient do not have the shapes of {layout}: correct in_grad_placements"
                     )
         arrays = [
-            _block(grads.get(local[n]) or local[n].value.map(np.zeros_like))
-            for (local, _), grads in zip(self.tapes, found, strict=True)
+            _block(grads.get(leaf) or leaf.value.map(np.zeros_like))
+            for position, grads in zip(self.ranks.positions, found, strict=True)
+            for leaf in [self.tapes[position][0][n]]
         ]
         grad = value.holding(layout, Blocks(self.ranks, arrays))
         return grad.times(1 / share_of_term(value.layout))
@@ -231,6 +236,15 @@ class _RankTapes:
 
 def _block(value: DistArray) -> Any:
     return value.blocks.arrays[0]
+
+
+def _own_block(value: DistArray, position: int) -> DistArray:
+    return DistArray.without_mesh(value.blocks.at(position))
+
+
+def _position_on(mesh: ProcessMesh, other: ProcessMesh, position: int) -> int:
+    """Where `mesh` has the rank that `other` has at `position`."""
+    return mesh.positions[other.ranks[position]]
 
 
 def _mesh_of(args: Sequence[Any]) -> ProcessMesh:
@@ -250,13 +264,3 @@ def _one_each(name: str, claims: Claims, args: Sequence[Any]) -> list[Placements
             "with None for an argument that is left as it is"
         )
     return entries
-
-
-@contextmanager
-def _inside_rank() -> Iterator[None]:
-    here = world()
-    outer, here.inside_rank = here.inside_rank, True
-    try:
-        yield
-    finally:
-        here.inside_rank = outer
