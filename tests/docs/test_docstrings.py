@@ -24,7 +24,7 @@ PUBLIC = {
 }
 # The names that a new user meets first. Each must have an example.
 MAIN = """
-    ProcessMesh Shard Partial shard_tensor reshard dtensor_from_local local_map trace
+    ProcessMesh Shard Partial shard_tensor reshard dtensor_from_local local_map trace spawn PyLayer
     parallelize shard_optimizer shard_dataloader accumulate_gradients
     nn.Layer optim.AdamW moe.MoELayer moe.TopKGate verify check assert_matches Recorder
 """

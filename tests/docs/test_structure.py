@@ -18,7 +18,7 @@ LAYERS = """
 
 
 @pytest.mark.parametrize(
-    "package", [sm, sm.nn, sm.optim, sm.moe, sm.models, sm.testing, kernels_cupy]
+    "package", [sm, sm.dist, sm.nn, sm.optim, sm.moe, sm.models, sm.testing, kernels_cupy]
 )
 def test_the_reference_lists_every_public_name(package):
     listed = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text()))
