@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     grade.add_argument("answers", metavar="ANSWERS", help="a JSON file of answers, by case id")
     grade.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     for action in (export, grade):
-        kinds = "layout, reshard, routing or moe; may be repeated"
+        kinds = "layout, reshard, routing, moe or gate; may be repeated"
         action.add_argument("--only", action="append", default=[], metavar="KIND", help=kinds)
 
 

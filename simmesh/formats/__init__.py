@@ -1,7 +1,8 @@
 """Tensor files of PyTorch, Paddle, JAX and NumPy, read without those frameworks."""
 
-from simmesh.formats.find import find_rank_files, read_ranks, read_tensors
+from simmesh.formats.folders import read_tensors
 from simmesh.formats.output import write_output
+from simmesh.formats.ranks import find_rank_files, read_ranks
 from simmesh.formats.safetensors import write_safetensors
 from simmesh.formats.stored import DumpError, LazyArrays, RankFiles, Stored, TensorFile
 

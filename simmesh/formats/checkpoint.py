@@ -1,31 +1,137 @@
-"""PyTorch distributed checkpoints: `.metadata` says which box of a tensor is in which file."""
+"""A distributed checkpoint: pieces that know where they lie, and are put together when loaded."""
 
-import io
 import math
-import re
-import zipfile
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from simmesh.formats.pytorch import read_torch
+from simmesh.formats.files import blaming
+from simmesh.formats.limits import require_elements
 from simmesh.formats.stored import (
-    UNNAMED,
     Array,
     Chunk,
     DumpError,
+    Entries,
     Shape,
+    Skipped,
     Stored,
     TensorFile,
-    checked_shape,
-    dtype_named,
+    file_of,
+    reading,
 )
-from simmesh.formats.unpickle import Inert, unpickle
 
-_Blob = tuple[Path, int, int]  # file, offset, length
+
+@dataclass(frozen=True)
+class Piece:
+    """A box of a tensor of the shape `whole`, or the stretch `flat` of the flattened box."""
+
+    chunk: Chunk
+    whole: Shape | None  # None where the checkpoint does not say: the pieces' extent then does
+    dtype: np.dtype[Any]
+    load: Callable[[], Array]
+    flat: range | None = None
+
+    @property
+    def place(self) -> object:
+        """Equal for the copies that replicas wrote."""
+        return self.chunk.start, self.chunk.shape, self.flat
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.chunk.shape) if self.flat is None else len(self.flat)
+
+
+@dataclass
+class Checkpoint:
+    """The pieces of each tensor in `folder`, whose files have `size` bytes."""
+
+    folder: Path
+    size: int
+    writers: set[int]
+    pieces: dict[str, list[Piece]] = field(default_factory=dict)
+    skipped: dict[str, Skipped] = field(default_factory=dict)
+
+    def add(self, name: str, piece: Piece | Skipped) -> None:
+        if isinstance(piece, Skipped):
+            self.skipped[name] = piece
+        else:
+            self.pieces.setdefault(name, []).append(piece)
+
+    def add_whole(self, rank: int, entries: Entries) -> None:
+        for name, entry in entries.items():
+            if isinstance(entry, Skipped):
+                self.add(name, entry)
+            else:
+                chunk = Chunk(rank, (0,) * len(entry.shape), entry.shape)
+                self.add(name, Piece(chunk, entry.shape, entry.dtype, entry.load))
+
+    def whole(self, rank: int | None = None) -> TensorFile:
+        """Every tensor. With `rank`, those that it has a piece of, and with its own copies."""
+        entries: Entries = dict(self.skipped)
+        with reading(self.folder):
+            for name, pieces in self.pieces.items():
+                own = [piece for piece in pieces if rank in (None, piece.chunk.rank)]
+                if own:
+                    entries[name] = blaming(self.folder, _whole(name, own + pieces))
+            file = file_of(self.folder, entries)
+            require_elements(file.tensors.values(), self.size)
+        return file
+
+    @cached_property
+    def disputed(self) -> list[str]:
+        """The tensors of which several ranks wrote copies that are not the same."""
+        with reading(self.folder):
+            return [name for name, pieces in self.pieces.items() if _copies_differ(pieces)]
+
+
+def _copies_differ(pieces: list[Piece]) -> bool:
+    copies: dict[object, list[Piece]] = {}
+    for piece in pieces:
+        copies.setdefault(piece.place, []).append(piece)
+    for first, *others in copies.values():
+        data = first.load().tobytes() if others else b""
+        if any(other.load().tobytes() != data for other in others):
+            return True
+    return len({(piece.whole, piece.dtype) for piece in pieces}) > 1
+
+
+def _whole(name: str, pieces: list[Piece]) -> Stored:
+    """Of several copies, the first counts."""
+    first, distinct = pieces[0], dict[object, Piece]()
+    for piece in pieces:
+        if (piece.whole, piece.dtype) == (first.whole, first.dtype):
+            distinct.setdefault(piece.place, piece)
+    pieces = [piece for piece in distinct.values() if piece.size] or [first]
+    ends = [[a + n for a, n in zip(p.chunk.start, p.chunk.shape, strict=True)] for p in pieces]
+    extent = tuple(map(max, zip(*ends, strict=True)))
+    shape = extent if first.whole is None else first.whole
+    inside = all(end <= length for end, length in zip(extent, shape, strict=True))
+    if not inside or sum(piece.size for piece in pieces) < math.prod(shape):
+        raise DumpError(
+            f"{name!r} claims the shape {shape}, which its chunks do not fill: "
+            "a rank's files are missing, or the save did not finish"
+        )
+    chunks = tuple(piece.chunk for piece in pieces if piece.flat is None)
+    return Stored(shape, first.dtype, partial(_assemble, shape, first.dtype, pieces), chunks=chunks)
+
+
+def _assemble(shape: Shape, dtype: np.dtype[Any], pieces: list[Piece]) -> Array:
+    whole = np.zeros(shape, dtype)
+    for piece in pieces:
+        data, chunk = piece.load(), piece.chunk
+        if data.size != piece.size or data.itemsize != dtype.itemsize:
+            raise DumpError(f"a chunk of rank {chunk.rank} is not what the metadata says it is")
+        index: Any = [slice(a, a + n) for a, n in zip(chunk.start, chunk.shape, strict=True)]
+        box = whole[*index, ...]  # a view, even of a scalar
+        if piece.flat is None:
+            box[...] = data.view(dtype).reshape(chunk.shape)
+        else:
+            box.flat[piece.flat.start : piece.flat.stop] = data.view(dtype).ravel()
+    return whole
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -33,80 +139,4 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def checkpoint_ranks(folder: Path) -> set[int]:
-    return {_writer(path) for path in folder.glob("__*_*.distcp")}
-
-
-def read_checkpoint(folder: Path) -> TensorFile:
-    """The checkpoint's tensors, each put together whole when it is loaded."""
-    if not (folder / ".metadata").is_file():
-        raise DumpError("it has .distcp files but no .metadata: the save did not finish")
-    with (folder / ".metadata").open("rb") as file:
-        metadata = unpickle(file).state
-    blobs = {
-        _key(index.state): _blob(folder, place.state)
-        for index, place in metadata["storage_data"].items()
-    }
-    tensors = {}
-    for name, entry in metadata["state_dict_metadata"].items():
-        if entry.name != "TensorStorageMetadata":
-            with suppress(DumpError, KeyError):  # an object of any kind; a Python number counts
-                tensors[name] = _read_blob(*blobs[name, None])
-            continue
-        shape = _size(entry.state["size"])
-        dtype = dtype_named(entry.state["properties"].state[0].name)
-        boxes = [
-            (_size(c.state["offsets"]), _size(c.state["sizes"])) for c in entry.state["chunks"]
-        ]
-        parts = {
-            Chunk(_writer(blobs[name, start][0]), start, lengths): blobs[name, start]
-            for start, lengths in boxes
-            if 0 not in lengths
-        }
-        held = sum(min(math.prod(chunk.shape), blob[2]) for chunk, blob in parts.items())
-        if held < math.prod(shape):
-            raise DumpError(f"{name!r} claims the shape {shape}, which its chunks do not fill")
-        load = partial(_assemble, name, shape, dtype, parts)
-        tensors[name] = Stored(shape, dtype, load, chunks=tuple(parts))
-    return TensorFile(folder, tensors)
-
-
-def _key(index: dict[str, Any]) -> tuple[str, Shape | None]:
-    return index["fqn"], None if index.get("offset") is None else _size(index["offset"])
-
-
-def _size(size: Inert) -> Shape:
-    return checked_shape(size.args[0])
-
-
-def _writer(path: Path) -> int:
-    found = re.match(r"__(\d+)_", path.name)
-    return int(found[1]) if found else 0
-
-
-def _blob(folder: Path, place: dict[str, Any]) -> _Blob:
-    path = folder / Path(place["relative_path"]).name
-    offset, length = checked_shape([place["offset"], place["length"]])
-    if not path.is_file():
-        raise DumpError(f"{path.name} is missing")
-    if offset + length > path.stat().st_size:
-        raise DumpError(f"{path.name} is truncated: a chunk ends at byte {offset + length}")
-    return path, offset, length
-
-
-def _read_blob(path: Path, offset: int, length: int) -> Stored:
-    """Each blob is a torch.save file of its own."""
-    with path.open("rb") as file:
-        file.seek(offset)
-        archive = zipfile.ZipFile(io.BytesIO(file.read(length)))
-    return read_torch(path, archive, offset).tensors[UNNAMED]
-
-
-def _assemble(name: str, shape: Shape, dtype: np.dtype[Any], parts: dict[Chunk, _Blob]) -> Array:
-    whole = np.zeros(shape, dtype)
-    for chunk, (path, offset, length) in parts.items():
-        box = tuple(slice(at, at + n) for at, n in zip(chunk.start, chunk.shape, strict=True))
-        try:
-            whole[box] = _read_blob(path, offset, length).load()
-        except Exception as error:
-            raise DumpError(f"{path}: cannot read a chunk of {name!r}: {error}") from error
-    return whole
+    return {int(path.name.split("_")[2]) for path in folder.glob("__*_*.distcp")}

@@ -1,84 +1,50 @@
 """NumPy's .npy and .npz."""
 
-import math
-import zipfile
-import zlib
-from functools import partial
-from pathlib import Path
-from typing import IO, Any
+import io
+import warnings
+from collections.abc import Mapping
 
 import numpy as np
 
-from simmesh.formats.stored import (
-    UNNAMED,
-    Array,
-    DumpError,
-    Shape,
-    Stored,
-    TensorFile,
-    checked_shape,
-    dtype_named,
-    from_bytes,
-    read_flat,
-    require_bytes,
-)
+from simmesh.formats.dtypes import BFLOAT16_BITS, unknown_dtype
+from simmesh.formats.limits import Budget
+from simmesh.formats.pickled import read_pickle
+from simmesh.formats.spans import Member, Span, dense
+from simmesh.formats.stored import UNNAMED, Entries, Skipped, checked_shape
+
+_LONGEST_HEADER = 10_012  # NumPy's own limit
+_FLOAT8 = Skipped("float8 or other bytes, whose kind NumPy does not save: use safetensors")
 
 
-def read_npy(path: Path) -> TensorFile:
-    with path.open("rb") as file:
-        shape, fortran, dtype = _header(file, "the array")
-        start = file.tell()
-    require_bytes("the array", shape, dtype, path.stat().st_size - start)
-    read = partial(read_flat, path, start, math.prod(shape), dtype)
-    return TensorFile(path, {UNNAMED: from_bytes(read, shape, dtype, fortran)})
+def read_npz(files: Mapping[str, Member], budget: Budget) -> Entries:
+    budget.spend_entries(len(files))
+    entries: Entries = {}
+    for name, member in files.items():
+        if name.endswith(".npy") and not name.startswith("__MACOSX/"):
+            entries |= read_npy(member, budget, name.removesuffix(".npy"))
+        else:
+            entries[name] = Skipped("a file in the archive that is not an array")
+    return entries
 
 
-def read_npz(path: Path, archive: zipfile.ZipFile) -> TensorFile:
-    tensors: dict[str, Stored] = {}
-    for member in archive.infolist():
-        name = member.filename.removesuffix(".npy")
-        with archive.open(member) as file:
-            shape, fortran, dtype = _header(file, repr(name))
-            start = file.tell()
-        if dtype.kind in "SU":  # a note beside the tensors
-            continue
-        require_bytes(repr(name), shape, dtype, member.file_size - start)
-        read = partial(read_member, path, 0, member, start, math.prod(shape), dtype)
-        tensors[name] = from_bytes(read, shape, dtype, fortran)
-    return TensorFile(path, tensors)
-
-
-def read_member(
-    path: Path, base: int, member: zipfile.ZipInfo, skip: int, count: int, dtype: np.dtype[Any]
-) -> Array:
-    """`count` items, `skip` bytes into a member of the zip that starts at byte `base`.
-
-    zipfile would parse the archive's whole directory again for every tensor.
-    """
-    at = base + member.header_offset
-    name_and_extra = read_flat(path, at + 26, 2, np.dtype("<u2"))
-    start = at + 30 + int(name_and_extra.sum())
-    if member.compress_type == zipfile.ZIP_STORED:
-        return read_flat(path, start + skip, count, dtype)
-    try:
-        packed = read_flat(path, start, member.compress_size, np.dtype(np.uint8))
-        data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed.data, member.file_size)
-        if zlib.crc32(data) != member.CRC:
-            raise zlib.error("wrong checksum")
-    except zlib.error as error:
-        raise DumpError(
-            f"{path}: {member.filename} is damaged ({error}). Write it again."
-        ) from None
-    return np.frombuffer(data, np.uint8, count * dtype.itemsize, skip).view(dtype)
-
-
-def _header(file: IO[bytes], what: str) -> tuple[Shape, bool, np.dtype[Any]]:
-    if np.lib.format.read_magic(file) == (1, 0):
-        shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
-    else:
-        shape, fortran, dtype = np.lib.format.read_array_header_2_0(file)
+def read_npy(data: Span | Member, budget: Budget, name: str = "") -> Entries:
+    """One array called `name`, or the entries of the object that it holds."""
+    head = data.part(0, min(data.length, _LONGEST_HEADER)).read()
+    file, npy = io.BytesIO(head), np.lib.format
+    read = (
+        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    )
+    if b"'descr': '<f1'" in head[:40]:  # float8_e5m2, which NumPy writes and cannot read
+        return {name or UNNAMED: _FLOAT8}
+    with warnings.catch_warnings(action="ignore"):  # about files of Python 2
+        shape, fortran, dtype = read(file)
+    if dtype.kind == "O":
+        whole = data.unpack() if isinstance(data, Member) else data
+        return read_pickle(whole.part(file.tell()), budget, name)
+    if dtype.kind in "SU":  # a note beside the tensors
+        return {}
     if dtype.str == "|V2" and dtype.names is None:
-        dtype = dtype_named("bfloat16")  # NumPy saves it as two nameless bytes
-    elif dtype.kind not in "biufcSU":
-        raise DumpError(f"{what} has the dtype {dtype}, which is not a number: use safetensors")
-    return checked_shape(shape), fortran, dtype
+        dtype = BFLOAT16_BITS  # NumPy saves it as two nameless bytes
+    elif dtype.kind not in "biufc":
+        return {name or UNNAMED: _FLOAT8 if dtype.str == "|V1" else unknown_dtype(dtype)}
+    return {name or UNNAMED: dense(data, checked_shape(shape), dtype, fortran, file.tell())}

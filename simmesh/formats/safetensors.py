@@ -3,89 +3,85 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, replace
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from simmesh.formats.dtypes import file_dtype
+from simmesh.formats.limits import ENTRIES, HEADER, NAME, parse_json
+from simmesh.formats.notes import Notes, parse_notes
 from simmesh.formats.output import write_output
+from simmesh.formats.spans import Span, dense
 from simmesh.formats.stored import (
     Array,
     Claim,
     DumpError,
+    Entries,
     Origin,
+    Skipped,
     Stored,
-    TensorFile,
     checked_shape,
-    dtype_named,
-    from_bytes,
     in_memory,
-    read_flat,
-    require_bytes,
 )
 
-FORMAT = 2  # of the notes that simmesh keeps in the header's metadata
-
-_DTYPES = {
-    "BOOL": "bool",
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "C64": "complex64",
-    "C128": "complex128",  # our addition: the format has no code for it
+_CODES = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "complex64": "C64",
 }
-_CODES = {name: code for code, name in _DTYPES.items()}
+# Dump format 1 made up a code for complex128.
+_DTYPES = {code: name for name, code in _CODES.items()} | {"C128": "complex128"}
 
 
-def read_safetensors(path: Path) -> TensorFile:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        if start > size:
-            raise DumpError(f"it is truncated: the header claims {start} bytes of {size}")
-        header = json.loads(file.read(start - 8))
-    notes = _notes(header.pop("__metadata__", None) or {})
-    tensors = {name: _entry(path, name, entry, start, size) for name, entry in header.items()}
-    for name, claim in notes.get("claims", {}).items():
-        if name in tensors:
-            fields = {key: value and tuple(value) for key, value in claim.items()}
-            tensors[name] = replace(tensors[name], claim=Claim(**fields))
-    for name, origin in notes.get("origins", {}).items():  # format 1 has none
-        if name in tensors:
-            tensors[name] = replace(tensors[name], origin=Origin(**origin))
-    # Other writers sort the header, so only our own list gives the execution order.
-    in_order = {name: tensors[name] for name in notes.get("order", ()) if name in tensors}
-    return TensorFile(path, in_order | tensors, "order" in notes, dict(notes.get("routes", {})))
+class Safetensors(NamedTuple):
+    entries: Entries
+    notes: Notes
+    metadata: dict[str, Any]
 
 
-def _notes(metadata: dict[str, str]) -> dict[str, Any]:
-    notes: dict[str, Any] = json.loads(metadata.get("simmesh", "{}"))
-    if notes.get("format", FORMAT) > FORMAT:
-        raise DumpError(
-            f"it has dump format {notes['format']} and this simmesh reads up to {FORMAT}: "
-            "upgrade simmesh"
-        )
-    return notes
+def read_safetensors(span: Span) -> Safetensors:
+    length = int.from_bytes(span.part(0, 8).read(), "little")
+    if 8 + length > span.length:
+        raise DumpError(f"it is truncated: the header claims {8 + length} bytes of {span.length}")
+    HEADER.require(length)
+    header = parse_json(span.part(8, length).read().decode(), span.length)
+    ENTRIES.require(len(header), span.length)
+    metadata = header.pop("__metadata__", None) or {}
+    notes = parse_notes(metadata.get("simmesh", "{}"), span.length)
+    data, pairs = span.part(8 + length), set(notes.complex128)
+    entries: Entries = {name: Skipped(why) for name, why in notes.skipped.items()}
+    for name in dict.fromkeys([*(notes.order or ()), *header]):
+        NAME.require(len(name))
+        if name in header:
+            entry = _entry(data, header[name], name in pairs)
+            if isinstance(entry, Stored) and (name in notes.claims or name in notes.origins):
+                entry = replace(entry, claim=notes.claims.get(name), origin=notes.origins.get(name))
+            entries[name] = entry
+    return Safetensors(entries, notes, metadata)
 
 
-def _entry(path: Path, name: str, entry: dict[str, Any], start: int, size: int) -> Stored:
-    if entry["dtype"] not in _DTYPES:
-        raise DumpError(f"{name!r} has the dtype {entry['dtype']}, which simmesh does not read")
-    dtype, shape = dtype_named(_DTYPES[entry["dtype"]]), checked_shape(entry["shape"])
-    begin, end = checked_shape(entry["data_offsets"])
-    require_bytes(repr(name), shape, dtype, end - begin)
-    if start + end > size:
-        raise DumpError(f"it is truncated: {name!r} ends at byte {start + end} of {size}")
-    read = partial(read_flat, path, start + begin, math.prod(shape), dtype)
-    return from_bytes(read, shape, dtype)
+def _entry(data: Span, entry: dict[str, Any], complex128: bool) -> Stored | Skipped:
+    shape, (begin, end) = checked_shape(entry["shape"]), checked_shape(entry["data_offsets"])
+    own, code = data.part(begin, end - begin), f"{entry['dtype']:s}"
+    if complex128 and code == "F64":
+        return dense(own, shape[:-1], np.dtype(np.complex128))
+    dtype = file_dtype(_DTYPES.get(code, code))
+    return dtype if isinstance(dtype, Skipped) else dense(own, shape, dtype)
+
+
+def can_store(dtype: np.dtype[Any]) -> bool:
+    """Whether `write_safetensors` takes an array of this `dtype`."""
+    return dtype.name in _DTYPES.values()
 
 
 def write_safetensors(
@@ -94,36 +90,49 @@ def write_safetensors(
     claims: Mapping[str, Claim] | None = None,
     routes: Mapping[str, str] | None = None,
     origins: Mapping[str, Origin] | None = None,
+    skipped: Mapping[str, str] | None = None,
+    layout_checksum: int | None = None,
 ) -> None:
-    """Write the arrays atomically, noting their order in the metadata."""
-    notes = {
-        "format": FORMAT,
-        "order": list(arrays),
-        "claims": {name: asdict(claim) for name, claim in (claims or {}).items()},
-        "routes": dict(routes or {}),
-        "origins": {name: asdict(origin) for name, origin in (origins or {}).items()},
+    """Write `arrays` to `path`, loading one at a time, with their order in the notes.
+
+    claims, origins: the placements of some arrays, and what they were to the run.
+    routes: for each array of expert ids, the name of its router scores.
+    skipped: what could not be recorded, and why.
+    layout_checksum: marks a file of `write_dump`, which may then replace it.
+    """
+    tensors = {
+        name: array if isinstance(array, Stored) else in_memory(np.asarray(array))
+        for name, array in arrays.items()
     }
-    header: dict[str, Any] = {"__metadata__": {"simmesh": json.dumps(notes)}}
+    pairs = [name for name, tensor in tensors.items() if tensor.dtype.name == "complex128"]
+    notes = Notes(
+        list(arrays),
+        claims or {},
+        routes or {},
+        origins or {},
+        skipped or {},
+        pairs,
+        layout_checksum,
+    )
+    header: dict[str, Any] = {"__metadata__": {"simmesh": notes.to_json()}}
     # Widest items first keeps every tensor aligned, for readers that map the file.
-    stored = {
-        k: v if isinstance(v, Stored) else in_memory(np.asarray(v)) for k, v in arrays.items()
-    }
-    ordered = sorted(stored.items(), key=lambda x: -x[1].dtype.itemsize)
-    offset = 0
-    for name, array in ordered:
-        if array.dtype.name not in _CODES or name == "__metadata__":
-            raise DumpError(f"safetensors cannot store {name!r} ({array.dtype}): cast or rename it")
-        size = math.prod(array.shape) * array.dtype.itemsize
+    ordered, offset = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize), 0
+    for name, tensor in ordered:
+        if not can_store(tensor.dtype) or name == "__metadata__":
+            raise DumpError(
+                f"safetensors cannot store {name!r} ({tensor.dtype}): cast or rename it"
+            )
+        code, size = _CODES.get(tensor.dtype.name), math.prod(tensor.shape) * tensor.dtype.itemsize
         header[name] = {
-            "dtype": _CODES[array.dtype.name],
-            "shape": array.shape,
+            "dtype": code or "F64",
+            "shape": tensor.shape if code else (*tensor.shape, 2),
             "data_offsets": [offset, offset + size],
         }
         offset += size
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
 
-    def parts() -> Iterable[bytes]:
+    def parts() -> Iterator[bytes]:
         yield len(text).to_bytes(8, "little") + text
         for _, tensor in ordered:
             array = tensor.load()

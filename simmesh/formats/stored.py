@@ -1,7 +1,7 @@
 """What a reader finds in a file: tensors that are described now and loaded later."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
@@ -20,6 +20,26 @@ UNNAMED = "tensor"
 class DumpError(ValueError):
     """A file or folder that cannot be used as a dump."""
 
+    path: Path | None = None  # set once the message names its file
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Whatever goes wrong in here becomes one error that names the file."""
+    try:
+        yield
+    except Exception as error:  # a damaged file can trip a parser in any way
+        if getattr(error, "path" if isinstance(error, DumpError) else "filename", None):
+            raise
+        why = (
+            f"it is truncated or damaged ({type(error).__name__}: {error!s:.200}). Write it again."
+        )
+        if isinstance(error, MemoryError):
+            why = "it is damaged, or too large for the memory that is left"
+        named = DumpError(f"{path}: {error if isinstance(error, DumpError) else why}")
+        named.path = path
+        raise named from error
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -29,6 +49,7 @@ class Claim:
     mesh_shape: Shape  # empty where the user gave the placements, for the whole mesh
     dim_names: tuple[str, ...] | None = None
     ranks: tuple[int, ...] | None = None  # the global ranks of the stack's mesh, row-major
+    norm: float | None = None  # p, where each "P" holds the p-norm of the rank's own piece
 
 
 Role = Literal[
@@ -51,6 +72,7 @@ class Origin:
     of: str | None = None  # the name of the tensor whose gradient or update this is
     step: int = 0
     source: str | None = None  # the user's `file.py:line`
+    start: int | None = None  # of a flat slice: where it begins in this rank's flattened `of`
 
 
 @dataclass(frozen=True)
@@ -64,7 +86,7 @@ class Chunk:
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """One tensor in a file. `load` reads it anew at each call."""
+    """One tensor in a file. `load` reads it anew at each call, as an array of `dtype`."""
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -72,6 +94,20 @@ class Stored:
     claim: Claim | None = None
     chunks: tuple[Chunk, ...] = ()
     origin: Origin | None = None
+    widened_from: str | None = None  # the dtype in the file, where `dtype` is a wider one
+    doubt: str | None = None  # why the file may not hold the values that the run had
+
+    @property
+    def dtype_name(self) -> str:
+        """The dtype that the tensor was saved in."""
+        return self.widened_from or self.dtype.name
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    """An entry that was not read. `why` says what it is, as in "a sparse tensor"."""
+
+    why: str
 
 
 @dataclass(frozen=True)
@@ -85,17 +121,28 @@ class TensorFile:
     skipped: dict[str, str] = field(default_factory=dict)  # what was not read -> why
 
 
+Entries = dict[str, Stored | Skipped]
+
+
+def file_of(path: Path, entries: Entries, ordered: bool = True) -> TensorFile:
+    tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Stored)}
+    skipped = {name: entry.why for name, entry in entries.items() if isinstance(entry, Skipped)}
+    return TensorFile(path, tensors, ordered, skipped=skipped)
+
+
 @dataclass(frozen=True)
 class RankFiles:
-    """What the ranks of a run saved. A checkpoint is `whole`: one file, under rank 0, of whole
-    tensors. Otherwise each rank has its own pieces."""
+    """What each rank of a run saved.
+
+    A checkpoint is `whole`: `files` then has one entry, under rank 0, of whole tensors.
+    """
 
     files: dict[int, TensorFile]
     whole: bool = False
 
 
 class LazyArrays(Mapping[Key, Array], Generic[Key]):
-    """A mapping that reads an array when it is asked for, and keeps none."""
+    """A mapping that reads an array of `stored` when it is asked for, and keeps none."""
 
     def __init__(self, stored: Mapping[Key, Stored]) -> None:
         self.stored = stored
@@ -129,36 +176,14 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 
 def checked_shape(lengths: Any) -> Shape:
-    shape = tuple(lengths)
-    if not all(type(n) is int and n >= 0 for n in shape):
-        raise DumpError(f"{shape} is not a shape")
-    return shape
-
-
-def require_bytes(what: str, shape: Shape, dtype: np.dtype[Any], available: int) -> None:
-    needed = math.prod(shape) * dtype.itemsize
-    if needed != available:
-        raise DumpError(f"{what} claims {needed} bytes ({dtype} {shape}) but holds {available}")
-
-
-def read_flat(path: Path, offset: int, count: int, dtype: np.dtype[Any]) -> Array:
-    """`count` items from a byte offset. Read, not mapped, so that memory comes back at once."""
-    data = np.fromfile(path, np.uint8, count * dtype.itemsize, offset=offset)
-    if data.size != count * dtype.itemsize:
-        raise DumpError(f"{path}: the file ends inside a tensor. Write it again.")
-    return data.view(dtype)
-
-
-def from_bytes(
-    read: Callable[[], Array], shape: Shape, dtype: np.dtype[Any], fortran: bool = False
-) -> Stored:
-    """A tensor whose items `read` returns as one flat array, of any byte order."""
-    native = dtype if dtype.isnative else dtype.newbyteorder("=")
-
-    def load() -> Array:
-        return read().reshape(shape, order="F" if fortran else "C").astype(native, copy=False)
-
-    return Stored(shape, native, load)
+    """Lengths, offsets or strides from a file, once they are seen to be such."""
+    if not isinstance(lengths, list | tuple) or len(lengths) > 32:
+        raise DumpError("a shape in it is not a list of at most 32 lengths")
+    if not all(type(n) is int and abs(n) < 2**63 for n in lengths):
+        raise DumpError("a shape in it has a length that is not a 64-bit integer")
+    if min(lengths, default=0) < 0:
+        raise DumpError(f"{tuple(lengths)} is not a shape")
+    return tuple(lengths)
 
 
 def in_memory(array: Array) -> Stored:

@@ -1,173 +1,218 @@
 """Read a pickle without running it.
 
-Nothing that a pickle names is imported. A name on the allow-list becomes an inert `Inert`, which
-only remembers its arguments, and any other name is refused.
+Nothing that a pickle names is imported or called: every class, function and call becomes an
+`Inert`. Nothing but text is hashed either, since a small tuple can take for ever to hash.
 """
 
 import pickle
-from collections import OrderedDict
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any, ClassVar, Self
+from collections.abc import Callable, Iterable
+from typing import IO, Any, NamedTuple
 
+from simmesh.formats.limits import OPERATIONS, Budget
+from simmesh.formats.spans import Span
 from simmesh.formats.stored import DumpError
 
-TORCH_STORAGES = {
-    "DoubleStorage": "float64",
-    "FloatStorage": "float32",
-    "HalfStorage": "float16",
-    "BFloat16Storage": "bfloat16",
-    "LongStorage": "int64",
-    "IntStorage": "int32",
-    "ShortStorage": "int16",
-    "CharStorage": "int8",
-    "ByteStorage": "uint8",
-    "BoolStorage": "bool",
-    "ComplexFloatStorage": "complex64",
-    "ComplexDoubleStorage": "complex128",
-}
-_FP8 = "float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz"
-_PLACEMENTS = "Shard Replicate Partial _Partial _StridedShard DTensorSpec TensorMeta"
-_ALLOWED = {
-    "builtins": "tuple set frozenset bytes bytearray complex list dict int float",
-    "_codecs": "encode",
-    "argparse": "Namespace",
-    "pathlib": "PosixPath WindowsPath",
-    "pathlib._local": "PosixPath WindowsPath",
-    "numpy": "ndarray dtype",
-    "numpy._core.multiarray": "_reconstruct scalar",
-    "numpy._core.numeric": "_frombuffer",
-    "ml_dtypes": f"bfloat16 {_FP8}",
-    "torch": " ".join([*TORCH_STORAGES, *TORCH_STORAGES.values()])
-    + f" {_FP8} uint16 uint32 uint64 Size Tensor device",
-    "torch.torch_version": "TorchVersion",
-    "torch.storage": "UntypedStorage",
-    "torch.serialization": "_get_layout",
-    "torch.nn.parameter": "Parameter",
-    "torch._tensor": "_rebuild_from_type_v2",
-    "torch._utils": "_rebuild_tensor_v2 _rebuild_tensor_v3 _rebuild_parameter "
-    "_rebuild_parameter_with_state _rebuild_wrapper_subclass",
-    "torch.distributed.tensor": "DTensor",
-    "torch.distributed.tensor._api": "DTensor",
-    "torch.distributed.tensor.api": "DTensor",
-    "torch.distributed.tensor.placement_types": _PLACEMENTS,
-    "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta ShardOrderEntry",
-    "torch.distributed.tensor._ops._math_ops": "_NormPartial",
-    "torch.distributed.device_mesh": "DeviceMesh",
-    "torch.distributed._mesh_layout": "_MeshLayout _FlatLayout",
-    "torch.distributed._functional_collectives": "AsyncCollectiveTensor",
-    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
-    "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex StorageMeta TensorProperties "
-    "TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata _MEM_FORMAT_ENCODING",
-}
-_OLD_MODULES = {
-    "__builtin__": "builtins",
-    "numpy.core": "numpy._core",
-    "torch.distributed._tensor": "torch.distributed.tensor",
-}
+# The names of what is no class or function. No pickle can spell them.
+KEY, PERSISTENT = "key", "persistent id"
 
 
 class Inert:
-    """A call that the pickle asked for and did not get. Each allowed name has a subclass."""
+    """What the pickle asked for and did not get.
 
-    name: ClassVar[str]
-    args: tuple[Any, ...]
-    state: Any = None
+    `name` is the package and the class or function, as in "torch.Size". `args` is None until it is
+    called. `state` is what `__setstate__` would get, and `items` what a dict or list would hold.
+    """
 
-    def __new__(cls, *args: Any) -> Self:
-        call = super().__new__(cls)
-        call.args = args
-        return call
+    __slots__ = ("args", "items", "name", "state")
 
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
+    def __init__(self, name: str, args: Any = None) -> None:
+        self.name, self.args = name, args
+        self.state: Any = None
+        self.items: Any = None
 
+    @property
+    def attributes(self) -> dict[Any, Any]:
+        return attributes(self.state)
 
-@dataclass(frozen=True)
-class Span:
-    """Bytes that were left in the file."""
+    def append(self, item: Any) -> None:
+        self.extend([item])
 
-    path: Path
-    offset: int
-    length: int
-
-
-def _refuse(what: str) -> DumpError:
-    return DumpError(
-        f"its pickle asks for {what}, which is not on the allow-list, so nothing was run: "
-        "save plain tensors in dicts and lists"
-    )
+    def extend(self, items: list[Any]) -> None:
+        if self.items is None:
+            self.items = []
+        self.items.extend(items)
 
 
-def _paddle_eval(*args: Any) -> Any:
-    """Paddle pickles a raw DenseTensor as `eval("data", {"data": array})`."""
-    match args:
-        case ("data", {"data": Inert() as array}):
-            return ("", array)
-    raise _refuse("builtins.eval")
+def attributes(state: Any) -> dict[Any, Any]:
+    """An object's attributes. Its state is a dict of them, or a pair of that and its slots."""
+    match state:
+        case dict():
+            return state
+        case (dict() | None as own, dict() as slots):
+            return (own or {}) | slots
+    return {}
 
 
-def _stand_in(module: str, name: str) -> Any:
-    for old, new in _OLD_MODULES.items():
-        if module.startswith(old):
-            module = new + module.removeprefix(old)
-    # Fresh functions and classes, so that a pickle which sets attributes on one changes nothing.
-    if module == "collections" and name in ("OrderedDict", "defaultdict"):
-        return lambda *_: OrderedDict()
-    if module == "torch.return_types" and name in ("topk", "max", "min", "sort"):
-        return lambda fields, *_: tuple(fields)
-    if (module, name) == ("builtins", "eval"):
-        return lambda *args: _paddle_eval(*args)
-    if name not in _ALLOWED.get(module, "").split():
-        raise _refuse(f"{module}.{name}")
-    return type(name, (Inert,), {"name": name})
+def span_of(node: Any) -> Span:
+    """Bytes, in any of the ways that they are pickled."""
+    match node:
+        case Span():
+            return node
+        case bytes() | str():
+            return Span.of(node)
+        case Inert(name="_codecs.encode", args=(str() as text, _)):
+            return Span.of(text)
+        case Inert(name="builtins.bytes" | "builtins.bytearray", args=args):
+            return span_of(args[0] if args else b"")
+    raise TypeError("these are no bytes")
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return _stand_in(module, name)
+class Unpickled(NamedTuple):
+    """A pickle's structure, the bytes that follow it, and the persistent ids in it."""
 
-    def persistent_load(self, storage: Any) -> Any:
-        return storage
-
-
-def unpickle(file: IO[bytes]) -> Any:
-    """The pickle's structure, with `Inert`s for its objects."""
-    return _Unpickler(file).load()
+    root: Any
+    rest: Span
+    persistent_ids: list[Any]
 
 
-class _SkippingUnpickler(pickle._Unpickler):
-    """The standard library's Python unpickler, taught to step over long byte strings."""
+def unpickle(span: Span, budget: Budget) -> Unpickled:
+    """The pickle at the start of `span`. Long bytes stay in the file, and become `Span`s."""
+    with span.open() as file:
+        unpickler = _Unpickler(span, file)
+        root = unpickler.run(budget)
+        return Unpickled(root, span.part(file.tell() - span.offset), unpickler.persistent_ids)
 
-    dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
-    append: Any
 
-    def __init__(self, path: Path, file: IO[bytes]) -> None:
-        super().__init__(file)
-        self.path, self.file, self.size = path, file, path.stat().st_size
+def _call(callee: Inert, args: tuple[Any, ...]) -> Any:
+    if type(args) is not tuple:
+        raise pickle.UnpicklingError("a call has no arguments")
+    if callee.name == "collections.defaultdict" or (
+        callee.name == "collections.OrderedDict" and not args
+    ):
+        return {}
+    return Inert(callee.name, args)
 
-    def find_class(self, module: str, name: str) -> Any:
-        return _stand_in(module, name)
 
-    def skip(self, length_bytes: int) -> None:
-        length = int.from_bytes(self.file.read(length_bytes), "little")
-        start = self.file.tell()
-        if start + length > self.size:
-            raise DumpError(
-                f"it is truncated: an array ends at byte {start + length} of {self.size}"
-            )
-        self.append(Span(self.path, start, length))
+def _set_items(target: Any, flat: list[Any]) -> None:
+    if isinstance(target, Inert):
+        target.items = target = target.items or {}
+    for key, value in zip(flat[::2], flat[1::2], strict=True):
+        target[key if type(key) is str else Inert(KEY, key)] = value
+
+
+class _Unpickler(pickle._Unpickler):
+    """The standard library's Python unpickler, with the operations that could do harm replaced."""
+
+    stack: list[Any]
+    memo: Any
+    pop_mark: Callable[[], list[Any]]
+
+    def __init__(self, span: Span, file: IO[bytes]) -> None:
+        super().__init__(file, encoding="latin1")
+        self.span, self.file, self.read, self.readline = span, file, file.read, file.readline
+        self.stack, self.memo = [], []
+        self.metastack: list[Any] = []
+        self.persistent_ids: list[Any] = []
+        self.append = self.stack.append
+
+    def run(self, budget: Budget) -> Any:
+        read, operations = self.read, _OPERATIONS
+        for done in range(budget.operations_left):
+            code = read(1)
+            if code == pickle.STOP:
+                budget.operations_left -= done
+                return self.stack.pop()
+            if code not in operations:
+                raise pickle.UnpicklingError(f"{code!r} is no operation" if code else "no end")
+            operations[code](self)
+        raise OPERATIONS.passed(budget.size)
+
+    def find_class(self, module: str, name: str) -> Inert:
+        package = module[:100].partition(".")[0].replace("__builtin__", "builtins")
+        if (package, name) == ("joblib", "NumpyArrayWrapper"):
+            raise DumpError("joblib wrote it, with arrays outside of the pickle: use np.savez")
+        return Inert(f"{package}.{name[:100]}")
+
+    def persistent_load(self, pid: Any) -> Inert:
+        self.persistent_ids.append(pid)
+        return Inert(PERSISTENT, pid)
+
+    def get_extension(self, code: int) -> None:
+        self.append(Inert("copyreg.extension"))
+
+    def _instantiate(self, callee: Inert, args: Iterable[Any]) -> None:
+        self.append(_call(callee, tuple(args)))
+
+    def call(self) -> None:
+        args = self.stack.pop()
+        self.stack[-1] = _call(self.stack[-1], args)
+
+    def call_with_keywords(self) -> None:
+        keywords = self.stack.pop()
+        self.call()
+        self.stack[-1].state = keywords
+
+    def build(self) -> None:
+        state = self.stack.pop()
+        if isinstance(self.stack[-1], Inert):  # a state_dict's attributes hold only versions
+            self.stack[-1].state = state
+
+    def set_item(self) -> None:
+        value, key = self.stack.pop(), self.stack.pop()
+        _set_items(self.stack[-1], [key, value])
+
+    def set_items(self) -> None:
+        flat = self.pop_mark()
+        _set_items(self.stack[-1], flat)
+
+    def make_dict(self) -> None:
+        flat = self.pop_mark()
+        self.append({})
+        _set_items(self.stack[-1], flat)
+
+    def make_set(self) -> None:
+        """A set has no order to name its members by, so they are dropped."""
+        self.pop_mark()
+        self.append(None)
+
+    def remember(self, index: int) -> None:
+        """Picklers count up from 0 or 1. The memo is a list, so a far index would fill memory."""
+        memo = self.memo
+        if index == len(memo):
+            return memo.append(self.stack[-1])  # type: ignore[no-any-return]
+        if not 0 <= index < max(len(memo), 256):
+            raise pickle.UnpicklingError("its memo skips numbers")
+        memo.extend([None] * (index + 1 - len(memo)))
+        memo[index] = self.stack[-1]
+
+    def number(self, width: int) -> int:
+        return int.from_bytes(self.read(width), "little")
+
+    def step_over_bytes(self, width: int) -> None:
+        length = self.number(width)
+        self.append(self.span.part(self.file.tell() - self.span.offset, length))
         self.file.seek(length, 1)
 
 
-_steps: dict[int, Any] = _SkippingUnpickler.dispatch
-_steps[pickle.FRAME[0]] = lambda self: self.file.read(8)  # a frame would read ahead
-_steps[pickle.BINBYTES[0]] = lambda self: self.skip(4)
-_steps[pickle.BINBYTES8[0]] = _steps[pickle.BYTEARRAY8[0]] = lambda self: self.skip(8)
-_steps[pickle.READONLY_BUFFER[0]] = lambda self: None
-
-
-def unpickle_lazily(path: Path) -> Any:
-    """As `unpickle`, for a file with its arrays inside the pickle: those become `Span`s."""
-    with path.open("rb") as file:
-        return _SkippingUnpickler(path, file).load()
+_OPERATIONS: dict[bytes, Callable[[Any], object]] = {
+    **{bytes([code]): operation for code, operation in _Unpickler.dispatch.items()},
+    pickle.REDUCE: _Unpickler.call,
+    pickle.NEWOBJ: _Unpickler.call,
+    pickle.NEWOBJ_EX: _Unpickler.call_with_keywords,
+    pickle.BUILD: _Unpickler.build,
+    pickle.SETITEM: _Unpickler.set_item,
+    pickle.SETITEMS: _Unpickler.set_items,
+    pickle.DICT: _Unpickler.make_dict,
+    pickle.FROZENSET: _Unpickler.make_set,
+    pickle.EMPTY_SET: lambda self: self.append(None),
+    pickle.ADDITEMS: lambda self: self.pop_mark(),
+    pickle.PUT: lambda self: self.remember(int(self.readline())),
+    pickle.BINPUT: lambda self: self.remember(self.read(1)[0]),
+    pickle.LONG_BINPUT: lambda self: self.remember(self.number(4)),
+    pickle.MEMOIZE: lambda self: self.memo.append(self.stack[-1]),
+    pickle.BINBYTES: lambda self: self.step_over_bytes(4),
+    pickle.BINBYTES8: lambda self: self.step_over_bytes(8),
+    pickle.BYTEARRAY8: lambda self: self.step_over_bytes(8),
+    pickle.READONLY_BUFFER: lambda self: None,
+    pickle.FRAME: lambda self: self.read(8),  # a frame would read ahead
+}
