@@ -89,3 +89,70 @@ def test_misuse_is_refused_on_every_process(message, arguments):
     x = sm.shard_tensor(X, "x=2", "S0", requires_grad=True)
     with pytest.raises(ValueError, match=message):
         sm.local_map(*arguments)(x).sum().backward()
+
+
+class CopyToRanks(sm.PyLayer):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, grad: sm.dist.all_reduce(grad, "mp"))
+
+
+class SumOverRanks(sm.PyLayer):
+    forward = staticmethod(lambda ctx, x: sm.dist.all_reduce(x, "mp"))
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
+def test_collectives_run_inside_forward_and_backward():
+    def mlp(x, up, down):
+        return SumOverRanks.apply(sm.tanh(CopyToRanks.apply(x) @ up) @ down)
+
+    arrays, claims = (X, W, W.T), ["S0,R", "R,S1", "R,S0"]
+    plain = [sm.to_tensor(array, requires_grad=True) for array in arrays]
+    (sm.tanh(plain[0] @ plain[1]) @ plain[2]).backward(X)
+    placed = [sm.shard_tensor(t, "dp=3,mp=2", c) for t, c in zip(plain, claims, strict=True)]
+    with sm.trace() as log:
+        sm.local_map(mlp, "S0,R")(*placed).backward(X)
+    assert calls(log) == [("all_reduce", "mp")] * 2 + [("all_reduce", "dp")] * 2
+    for mine, right in zip(placed, plain, strict=True):
+        np.testing.assert_allclose(put_together(mine.grad), right.grad.numpy())
+
+
+def test_a_deadlock_in_the_backward_pass():
+    def lopsided(block):
+        return CopyToRanks.apply(block) if sm.dist.get_rank("mp") else block
+
+    y = sm.local_map(lopsided, "S0")(sm.shard_tensor(X, "mp=2", "S0", requires_grad=True))
+    with pytest.raises(sm.DeadlockError, match=r"the backward pass of local_map\(lopsided\)"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("mesh", "claim"),
+    [
+        ("a=4", "S0"),
+        ("a=3,b=2", "R,S0"),
+        ("a=2,b=2", "S0,S0"),
+        ("a=2,b=3 [5,3,1,0,2,4]", "S0@1,S0@0"),
+        ("a=2,b=2,c=2", "S0,R,S0"),
+    ],
+)
+def test_results_may_be_ragged(mesh, claim):
+    values = np.random.default_rng(1).normal(size=(17, 2))
+    keep = values[:, 0] > 0
+    x = sm.shard_tensor(values, mesh, claim, requires_grad=True)
+    y = sm.local_map(lambda a: a[np.flatnonzero(a.numpy()[:, 0] > 0)], claim)(x)
+    np.testing.assert_array_equal(y.numpy(), values[keep])
+    order = np.arange(keep.sum())[:, None]
+    (y * y * order).sum().backward()
+    expected = np.zeros_like(values)
+    expected[keep] = 2 * values[keep] * order
+    np.testing.assert_allclose(put_together(x.grad), expected)
+
+
+def test_a_ragged_result_stays_where_it_is_and_may_be_mapped_again():
+    x = sm.shard_tensor(X, "a=3", "R")
+    with sm.trace() as log:
+        y = sm.local_map(lambda a: a[: sm.dist.get_rank(), :2], "S0")(x)
+        lengths = sm.local_map(lambda a: np.array([len(a)]), "S0")(y * 2)
+    assert lengths.numpy().tolist() == [0, 1, 2] and calls(log) == []
+    with pytest.raises(sm.LayoutError, match="do not fit"):
+        sm.local_map(lambda a: a[:, : sm.dist.get_rank()], "S0")(x)
