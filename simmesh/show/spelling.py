@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import permutations, product
 from typing import NamedTuple
 
-from simmesh.layout import Layout, Partial, Placement, R, Shard
+from simmesh.layout import Layout, Partial, Placement, ProcessMesh, R, Shard
 from simmesh.layout.layout import placements_of
 from simmesh.layout.placement import Split
 
@@ -62,11 +62,15 @@ def in_pytorch(layout: Layout) -> Spelling:
         ]
         axes.append(sorted(strided))
     placements = _essential(layout, axes)
-    if not _hold_the_same(layout, Layout(layout.mesh, placements, layout.shape)):
+    theirs = Layout(layout.mesh, placements, layout.shape)
+    if not _hold_the_same(layout, theirs):
         return Spelling(None, "no _StridedShard cuts these pieces in this order")
-    if len({kind for _, kind in layout.partials}) > 1:
-        return Spelling(None, "all Partials of a tensor must be of one kind")
-    return Spelling(f"[{', '.join(map(_pytorch_placement, placements))}]")
+    kinds = {kind for _, kind in layout.partials}
+    if len(kinds) > 1 and kinds != {"sum", "avg"}:
+        return Spelling(None, "only a sum and an average can be Partials of one tensor")
+    fails = any(_strides_unevenly(theirs, axis) for axis in range(len(layout.shape)))
+    note = "uneven: distribute_tensor needs src_data_rank=None" if fails else ""
+    return Spelling(f"[{', '.join(map(_pytorch_placement, placements))}]", note)
 
 
 def _pytorch_placement(placement: Placement) -> str:
@@ -131,6 +135,19 @@ def _is_strided(splits: Sequence[Split]) -> bool:
 def _divides(layout: Layout, axis: int) -> bool:
     cuts = [layout.mesh.shape[dim] * cut for dim, cut in layout.splits[axis]]
     return layout.shape[axis] % math.prod(cut for cut in cuts if isinstance(cut, int)) == 0
+
+
+def _strides_unevenly(layout: Layout, axis: int) -> bool:
+    """PyTorch pads a Shard's pieces to scatter them, and forgets to pad a _StridedShard's."""
+    lengths = {layout.shape[axis]}
+    for dim, cut in layout.splits[axis]:
+        line = ProcessMesh.parse(f"line={layout.mesh.shape[dim]}")
+        cuts = [Layout(line, [Shard(0, cut if isinstance(cut, int) else 1)], (n,)) for n in lengths]
+        pieces = [{one.local_shape(rank)[0] for rank in line.ranks} for one in cuts]
+        if cut != 1 and any(len(own) > 1 for own in pieces):
+            return True
+        lengths = set().union(*pieces)
+    return False
 
 
 def _starts_past_the_end(layout: Layout, axis: int) -> bool:

@@ -200,6 +200,8 @@ def test_a_printed_rule_is_what_the_op_does(rule):
         ((8,), "S0/2,S0", "JAX", 'PartitionSpec(("tp", "dp"))'),
         ((8, 4), "P,S1", "JAX", 'PartitionSpec(None, "tp", unreduced={"dp"})'),
         ((8,), "Pmax,R", "Paddle", "[dist.Partial(dist.ReduceType.kRedMax), dist.Replicate()]"),
+        ((8,), "P,Pavg", "PyTorch", '[Partial(), Partial("avg")]'),
+        ((8,), "P,Pmax", "PyTorch", None),
         ((5,), "S0,R", "JAX", None),
         ((8,), "S0/2,R", "JAX", None),
         ((5,), "S0/2,R", "Paddle", None),
@@ -209,3 +211,9 @@ def test_spellings(shape, placements, stack, code):
     """tests/stacks/test_spelling.py holds these to the stacks themselves."""
     spelled = spellings(Layout(sm.ProcessMesh.parse("dp=2,tp=2"), placements, shape))[stack]
     assert spelled.code == code and (code or spelled.note)
+
+
+@pytest.mark.parametrize(("length", "uneven"), [(8, False), (6, True), (5, True)])
+def test_pytorch_cannot_scatter_uneven_strided_pieces(length, uneven):
+    note = spellings(Layout(sm.ProcessMesh.parse("tp=2"), "S0/2", (length,)))["PyTorch"].note
+    assert ("src_data_rank=None" in note) == uneven

@@ -4,6 +4,7 @@ This needs torch, jax and paddle, so pytest runs it only when it is named.
 """
 
 import os
+from contextlib import nullcontext
 from itertools import product
 
 import numpy as np
@@ -33,22 +34,39 @@ def test_pytorch(layout):
     import torch.distributed.tensor as dtensor
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    if (code := in_pytorch(layout).code) is None:
+    code, note = in_pytorch(layout)
+    if code is None:
         return
     placements = eval(code, vars(dtensor.placement_types).copy())
     whole, kinds = numbered(layout), dict(layout.partials)
     reductions = {dim: p.reduce_op[:4] for dim, p in enumerate(placements) if p.is_partial()}
     assert reductions == kinds
     plain = [dtensor.Replicate() if p.is_partial() else p for p in placements]
+    raised = False
     for rank in layout.mesh.ranks:
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.mesh.size)
         try:
             mesh = dtensor.DeviceMesh("cpu", layout.mesh.mesh.tolist())
             tensor = dtensor.distribute_tensor(torch.tensor(whole), mesh, plain, src_data_rank=None)
             dtensor.DTensor.from_local(tensor.to_local(), mesh, placements)  # takes the Partials
+            try:
+                dtensor.distribute_tensor(torch.tensor(whole), mesh, plain)
+            except AssertionError:
+                raised = True
         finally:
             dist.destroy_process_group()
         np.testing.assert_array_equal(tensor.to_local().numpy(), whole[layout.index(rank)])
+    assert raised == bool(note)
+
+
+@pytest.mark.parametrize(("first", "second"), list(product(REDUCE_TYPES, repeat=2)))
+def test_pytorch_takes_just_those_pairs_of_partials_that_get_a_spelling(first, second):
+    from torch.distributed.tensor import Partial as TorchPartial
+    from torch.distributed.tensor._utils import assert_no_mixed_partial_types
+
+    layout = Layout(ProcessMesh.parse("dp=2,tp=2"), [Partial(first), Partial(second)], (4,))
+    with nullcontext() if in_pytorch(layout).code else pytest.raises(ValueError, match="Mixed"):
+        assert_no_mixed_partial_types([TorchPartial(first), TorchPartial(second)])
 
 
 @settings(max_examples=300)
