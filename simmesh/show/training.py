@@ -52,9 +52,9 @@ def _sections(report: Report) -> Iterator[RenderableType]:
         yield _table([f"expert of {layer or 'the model'}", ">tokens", ">dropped"], loads)
     if report.tie_flips:
         yield plain(f"Routes that flipped within rounding, and were followed: {report.tie_flips}")
-    if report.not_compared:
-        names = listing("output", report.not_compared)
-        yield plain(f"Not compared, since the runs call them differently: {names}", "yellow")
+    yield plain(f"Compared: {report.coverage}.")
+    for note in report.notes:
+        yield plain(note, "yellow")
 
 
 def _steps(report: Report) -> Table:

@@ -1,187 +1,194 @@
-"""Pairing the two runs' tensors, and putting each pair to the comparison engine."""
+"""Putting pairs of tensors to the comparison engine."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from simmesh.comm.device import to_host
 from simmesh.comm.reductions import is_float
-from simmesh.comm.transport import look, look_at_all
 from simmesh.compare.verdict import Context, Finding, compare
-from simmesh.formats.precision import lowest, precision_of
-from simmesh.layout import ProcessMesh
+from simmesh.formats.precision import Precision, precision_of
+from simmesh.layout import Placements, ProcessMesh, R
 from simmesh.tensor import Tensor
 from simmesh.tensor.distarray import DistArray
-from simmesh.tensor.ops.shaping import concatenate
-from simmesh.tensor.redistribute import redistribute
-from simmesh.training.run import StepResult
+from simmesh.training.looking import on_mesh, seen, whole
+from simmesh.training.pairs import Pair
+from simmesh.training.updates import change, changes_by_rank
+
+_TIGHT = 32  # times eps in float32. In 16 bits that would hide real bugs, so there it is eps
+_USELESS = 0.5  # a limit so wide that a tensor of half the size would pass
 
 
-class Pair(NamedTuple):
-    name: str
-    layer: str
-    parallel: Tensor | None
-    reference: Tensor
-
-
-def whole(tensor: Tensor) -> np.ndarray:
-    """The global array, without a copy where the first rank holds it all."""
-    value = tensor.value
-    if value.layout.varying:
-        return tensor.numpy()
-    return to_host(look(("a look at", value), value.blocks, [0])[0])
-
-
-def on_mesh(tensor: Tensor, mesh: ProcessMesh) -> Tensor:
-    """A tensor without a mesh, as the replicas that it stands for."""
-    return Tensor(redistribute(tensor.value, tensor.value.layout.met_on(mesh)))
-
-
-def _seen(pairs: Sequence[Pair], mesh: ProcessMesh) -> list[Pair]:
-    """The pairs, with copies of their tensors that this process holds whole."""
-    values = [pair.reference.value for pair in pairs]
-    values += [on_mesh(p.parallel, mesh).value for p in pairs if p.parallel is not None]
-    blocks = look_at_all(("the comparison of", len(values), "tensors"), [v.blocks for v in values])
-    copies = [Tensor(v.holding(v.layout, b)) for v, b in zip(values, blocks, strict=True)]
-    ours = iter(copies[len(pairs) :])
-    return [
-        pair._replace(parallel=None if pair.parallel is None else next(ours), reference=reference)
-        for pair, reference in zip(pairs, copies, strict=False)
-    ]
+def tight_limit(dtype: np.dtype) -> float | None:
+    """The relative error that passes with no more ado. None leaves it to the engine."""
+    if not is_float(dtype) or dtype.itemsize > 4:
+        return None
+    precision = precision_of(dtype)
+    return precision.eps * (1 if precision.coarse else _TIGHT)
 
 
 class Judge:
-    """Compares one group of pairs in order. Their rounding and their sizes set the tolerances."""
+    """Compares one group of pairs, in order. Every process gets the same findings."""
 
-    def __init__(
-        self,
-        pairs: Sequence[Pair],
-        mesh: ProcessMesh,
-        may_transpose: bool = False,
-        straight: bool = False,
-    ) -> None:
-        self.pairs = pairs = _seen(pairs, mesh)
-        self._mesh, self._may_transpose = mesh, may_transpose
-        self._parallel = {p.name: p.parallel for p in pairs if p.parallel is not None}
-        self._references = {pair.name: whole(pair.reference) for pair in pairs}
-        dtypes = {
-            t.dtype for pair in pairs for t in pair[2:] if t is not None and is_float(t.dtype)
-        }
-        precision = lowest(map(precision_of, dtypes)).name
-        self._context = Context(precision, references=self._references, straight=straight)
+    def __init__(self, pairs: Sequence[Pair], mesh: ProcessMesh, may_turn: bool = False) -> None:
+        """`may_turn`: the parallel run's activations may have their first two axes swapped."""
+        pairs = [p._replace(parallel=p.parallel and on_mesh(p.parallel, mesh)) for p in pairs]
+        copies = iter(seen([value for pair in pairs for value in pair.values]))
+        self.pairs = [
+            p._replace(
+                parallel=p.parallel and next(copies),
+                reference=next(copies),
+                before=p.before and next(copies),
+            )
+            for p in pairs
+        ]
+        self._mesh, self._may_turn = mesh, may_turn
+        self._roles = {pair.name: pair.role for pair in pairs}
+        self._references = _Compared({pair.name: pair for pair in self.pairs})
+        self._tight_contexts: dict[np.dtype, Context] = {}
+        self._tight: dict[str, Finding] = {}
+        self._identical = {pair.name for pair in self.pairs if _is_identical(pair)}
 
-    @property
-    def was_lenient(self) -> bool:
-        return self._context.is_lenient
+    def meets_tight_limits(self) -> bool:
+        return all(self._tightly(pair).ok for pair in self.pairs)
 
-    def parallel_value(self, name: str, like: Tensor) -> DistArray:
-        """The parallel run's side of a pair, laid out as another tensor is."""
-        value = DistArray.distribute(whole(self._parallel[name]), like.value.layout)
-        return value.astype(like.dtype).on_device(like.value.on_gpu)
+    def tight_findings(self) -> list[Finding]:
+        return list(map(self._tightly, self.pairs))
 
-    def findings(self, reference: StepResult | None = None) -> list[Finding]:
-        """Before a gradient fails, ask the reference's step if a ReLU could have switched."""
-        found = [self._if_identical(pair) or self._in_full(pair) for pair in self.pairs]
-        first = next((finding.name for finding in found if not finding.ok), "")
-        share = (
-            reference.share_of_relus_in_doubt() if reference and first.startswith("grad.") else 0
+    def findings(self, precision: Precision, twins: Mapping[str, DistArray]) -> list[Finding]:
+        """By the noise that a twin shows. `twins` has its tensors, by the pairs' names."""
+        context = Context(
+            precision.name,
+            references=self._references,
+            twins=self._twins(twins),
+            roles=self._roles,
+            straight=True,
         )
-        if share:
-            self._context.allow_switched_relus(share)
-            return self.findings()
-        return found
+        findings = []
+        for pair in self.pairs:
+            found = self._tightly(pair) if pair.name in self._identical else self._by(context, pair)
+            if not found.ok or found.undecided or found.tolerance >= _USELESS:
+                found = tight if (tight := self._tightly(pair)).ok else found
+            findings.append(replace(found, undecided=True) if _says_nothing(found) else found)
+        return findings
 
-    def _in_full(self, pair: Pair) -> Finding:
-        return self.finding(pair.name, self._references[pair.name], pair.parallel)
+    def _twins(self, twins: Mapping[str, DistArray]) -> Mapping[str, np.ndarray]:
+        values = dict(zip(twins, seen(list(twins.values())), strict=True))
+        return _Compared(
+            {
+                pair.name: pair._replace(reference=values[pair.name])
+                for pair in self.pairs
+                if pair.name in values and values[pair.name].shape == pair.reference.shape
+            }
+        )
 
-    def _if_identical(self, pair: Pair) -> Finding | None:
-        """Most of an expert's tensors have the reference's very bits, and there are thousands."""
-        if pair.parallel is None or not pair.name.startswith(("grad.", "weight.", "initial.")):
-            return None  # the engine learns from every output, also from one that is exact
-        value = pair.parallel.value
-        if value.blocks.spread.varying | value.layout.varying or not np.array_equal(
-            to_host(value.blocks.arrays[0]), self._references[pair.name]
-        ):
-            return None
-        exact = dict.fromkeys(value.mesh.ranks, 0.0)
-        return Finding(pair.name, True, str(pair.parallel.placements), 0.0, rank_errors=exact)
+    def _tightly(self, pair: Pair) -> Finding:
+        if pair.name in self._identical:
+            assert pair.parallel is not None
+            spelled = str(Placements(pair.parallel.layout.placements))
+            exact = dict.fromkeys(pair.parallel.mesh.ranks, 0.0)
+            return Finding(pair.name, True, spelled, 0.0, rank_errors=exact, role=pair.role)
+        if pair.name not in self._tight:
+            dtype = pair.reference.dtype
+            if dtype not in self._tight_contexts:
+                self._tight_contexts[dtype] = Context(
+                    dtype if is_float(dtype) else None,
+                    tight_limit(dtype),
+                    self._references,
+                    roles=self._roles,
+                )
+            self._tight[pair.name] = self._by(self._tight_contexts[dtype], pair)
+        return self._tight[pair.name]
 
-    def finding(self, name: str, reference: np.ndarray, parallel: Tensor | None) -> Finding:
+    def _by(self, context: Context, pair: Pair) -> Finding:
+        name, parallel, reference = pair.name, pair.parallel, self._references[pair.name]
         if parallel is None:
-            return compare(name, reference, {}, self._mesh)
-        parallel = on_mesh(parallel, self._mesh)
-        if parallel.ndim != reference.ndim:
+            return compare(name, reference, {}, self._mesh, None, context)
+        if (
+            self._may_turn
+            and pair.role.startswith("activation")
+            and _is_turned(parallel, reference)
+        ):
+            reference = reference.swapaxes(0, 1)
+            twins = {name: context.twins[name].swapaxes(0, 1)} if name in context.twins else {}
+            context = replace(context, twins=twins)
+        if len(parallel.shape) != reference.ndim:
             message = f"It has shape {parallel.shape}, and the reference {reference.shape}."
-            return Finding(
-                name, False, cause="shape", message=message, ranks=parallel.value.mesh.ranks
-            )
-        pieces, mesh, placements = parallel.locals(), parallel.value.mesh, parallel.placements
-        found = compare(name, reference, pieces, mesh, placements, self._context)
-        if not found.ok and self._may_transpose and reference.ndim >= 3:
-            turned = compare(
-                name, reference.swapaxes(0, 1), pieces, mesh, placements, self._context
-            )
-            return turned if turned.ok else found
-        return found
+            ranks = parallel.mesh.ranks
+            return Finding(name, False, cause="shape", message=message, ranks=ranks, role=pair.role)
+        placements, pieces = Placements(parallel.layout.placements), parallel.locals()
+        if pair.before and parallel.layout.partials:
+            placements = Placements([R] * parallel.mesh.ndim)
+            pieces = dict.fromkeys(pieces, change(whole(parallel), whole(pair.before)))
+        elif pair.before:
+            pieces = changes_by_rank(parallel, whole(pair.reference), whole(pair.before))
+        return compare(name, reference, pieces, parallel.mesh, placements, context)
 
-    def culprit(
-        self, parallel: StepResult, reference: StepResult, wrong_owners: set[str]
-    ) -> str | None:
-        """The first layer that was handed the right gradient, and made a wrong one of it."""
-        if [c.layer for c in parallel.calls] != [c.layer for c in reference.calls]:
-            return None
-        for ours, theirs in reversed(list(zip(parallel.calls, reference.calls, strict=True))):
-            if self._gradients_agree(ours.outputs, theirs.outputs) and (
-                ours.layer in wrong_owners or not self._gradients_agree(ours.inputs, theirs.inputs)
-            ):
-                return ours.layer
-        return None
-
-    def _gradients_agree(self, ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> bool:
-        return all(
-            self.finding("grad.activation", whole(other.grad), mine.grad).ok
-            for mine, other in zip(ours, theirs, strict=False)
-            if mine.retains_grad and mine.grad is not None and other.grad is not None
-        )
+    def hand_over(self) -> None:
+        """Give the reference the parallel run's gradients, weights and buffers among the pairs."""
+        for pair in self.pairs:
+            holder, is_gradient = pair.holder, pair.role == "gradient"
+            if holder is None or pair.parallel is None:
+                continue
+            if pair.name in self._identical and (holder.grad is not None or not is_gradient):
+                continue
+            value = DistArray.distribute(whole(pair.parallel), holder.value.layout)
+            value = value.astype(holder.dtype).on_device(holder.value.on_gpu)
+            if is_gradient:
+                holder.grad = Tensor(value)
+            else:
+                holder.value = value
 
 
-def output_pairs(
-    parallel: StepResult, reference: StepResult, joined: bool
-) -> tuple[list[Pair], list[str]]:
-    """The outputs that both runs have, in the parallel run's order, and the names of the others.
-
-    With `joined`, the runs cut the batch differently, so a layer's calls are put end to end.
-    """
-    ours, theirs = _by_name(parallel), _by_name(reference)
-    pairs, left_out = [], [name for name in theirs if name not in ours]
-    seen: Counter[str] = Counter()
-    for layer, name, tensor in parallel.outputs:
-        call, mine, others = seen[name], ours[name], theirs.get(name, [])
-        seen[name] += 1
-        if len(mine) == len(others):
-            pairs.append(Pair(f"{name}#{call}" if call else name, layer, tensor, others[call]))
-        elif call == 0 and joined and _lengths_agree(mine, others):
-            pairs.append(Pair(name, layer, _end_to_end(mine), _end_to_end(others)))
-        elif call == 0:
-            left_out.append(name)
-    return pairs, left_out
+def is_rearranged(pair: Pair, precision: Precision) -> bool:
+    """Whether a tensor has another shape, or the reference's values in another order."""
+    if pair.parallel is None or pair.parallel.shape != pair.reference.shape:
+        return pair.parallel is not None
+    ours, theirs = (np.sort(whole(value), None) for value in (pair.parallel, pair.reference))
+    return compare(pair.name, theirs, {0: ours}, "all=1", "R", Context(precision.name)).matches
 
 
-def _by_name(step: StepResult) -> dict[str, list[Tensor]]:
-    found: dict[str, list[Tensor]] = {}
-    for _, name, tensor in step.outputs:
-        found.setdefault(name, []).append(tensor)
-    return found
+class _Compared(Mapping[str, np.ndarray]):
+    """The references as they are compared. An update's is worked out when it is asked for."""
+
+    def __init__(self, pairs: dict[str, Pair]) -> None:
+        self._pairs = pairs
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        pair = self._pairs[name]
+        value = whole(pair.reference)
+        return change(value, whole(pair.before)) if pair.before else value
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._pairs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pairs)
+
+    def __len__(self) -> int:
+        return len(self._pairs)
 
 
-def _lengths_agree(ours: list[Tensor], theirs: list[Tensor]) -> bool:
-    alike = len({(t.ndim, t.shape[1:]) for t in ours + theirs}) == 1 and ours[0].ndim > 0
-    return alike and sum(map(len, ours)) == sum(map(len, theirs))
+def _is_identical(pair: Pair) -> bool:
+    """Most of an expert's tensors have the reference's very bits, and there are thousands."""
+    value = pair.parallel
+    if value is None or value.blocks.spread.varying | value.layout.varying:
+        return False
+    return np.array_equal(to_host(value.blocks.arrays[0]), whole(pair.reference))
 
 
-def _end_to_end(tensors: list[Tensor]) -> Tensor:
-    return concatenate([tensor.detach() for tensor in tensors]) if len(tensors) > 1 else tensors[0]
+def _is_turned(parallel: DistArray, reference: np.ndarray) -> bool:
+    if reference.ndim < 3 or parallel.shape != reference.swapaxes(0, 1).shape:
+        return False
+    if parallel.shape != reference.shape:
+        return True
+    ours, theirs = whole(parallel).astype(np.float64), reference.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return bool(np.nansum(abs(ours - theirs.swapaxes(0, 1))) < np.nansum(abs(ours - theirs)))
+
+
+def _says_nothing(finding: Finding) -> bool:
+    return finding.ok and finding.tolerance >= _USELESS

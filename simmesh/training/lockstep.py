@@ -1,15 +1,14 @@
 """The two runs, step by step.
 
-Each step starts from the parallel run's weights, and the reference's optimizer is fed the
-parallel run's gradients. Otherwise AdamW would turn a gradient that is pure rounding noise into
-weights that differ by the whole learning rate.
+Each step starts from the parallel run's weights and buffers, and the reference's optimizer is fed
+the parallel run's gradients. Otherwise AdamW would turn a gradient that is pure rounding noise
+into weights that differ by the whole learning rate.
 """
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,163 +16,210 @@ import numpy as np
 
 from simmesh.comm.tracing import trace
 from simmesh.compare.finding import Finding
-from simmesh.tensor import Tensor
-from simmesh.tensor.placing import to_tensor
+from simmesh.formats.precision import Precision, lowest
+from simmesh.training import refusals
+from simmesh.training.blame import culprit
+from simmesh.training.choices import Recorder
+from simmesh.training.coverage import still_idle
 from simmesh.training.dumping import dump_step
-from simmesh.training.judge import Judge, Pair, output_pairs
-from simmesh.training.referee import TieReferee
-from simmesh.training.report import ExpertLoad, Mismatch, Report
-from simmesh.training.run import Run, StepResult
+from simmesh.training.judge import Judge, is_rearranged
+from simmesh.training.looking import whole
+from simmesh.training.pairs import Pair, Pairing
+from simmesh.training.replay import FLOAT64, Recast, Replay, lowest_of, replay
+from simmesh.training.report import Mismatch, Report
+from simmesh.training.run import Run
+from simmesh.training.snapshot import Snapshot
+from simmesh.training.watching import OUTPUT, Census, Passes, Update
 
-Twins = Sequence[tuple[str, Tensor, Tensor]]  # a name, and that parameter in each run
+
+class ReferenceFailed(Exception):
+    """The reference raised before or in its first step, and the parallel run did not."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
 
 
 class Lockstep:
     def __init__(
-        self, parallel: Run, single: Run, report: Report, dump: str | os.PathLike[str] | None
+        self,
+        parallel: Run,
+        single: Run,
+        report: Report,
+        apart: bool,
+        precision: Precision,
+        dump: str | os.PathLike[str] | None,
     ) -> None:
-        self.parallel, self.single, self.report, self.dump = parallel, single, report, dump
-        self.index = 0
-        self.twins = _twins(parallel.parameters, single.parameters)
-        # Sequence-parallel plans swap two axes, and a reference written without them does not.
-        self.may_transpose = _transposes(parallel) and not _transposes(single)
-
-    def compare_weights(self, prefix: str, *before: Pair) -> None:
-        pairs = [Pair(f"{prefix}.{name}", _owner(name), *both) for name, *both in self.twins]
-        judge = Judge([*before, *pairs], self.report.mesh)
-        if not self._record(judge, judge.findings()):
-            for name, _, theirs in self.twins:
-                theirs.value = judge.parallel_value(f"{prefix}.{name}", like=theirs)
+        """`apart`: the reference has a build of its own, which may well be the more precise."""
+        self._parallel, self._single, self.report = parallel, single, report
+        self._apart, self._precision, self._dump = apart, precision, dump
+        self._pairing = Pairing(parallel, single)
+        self._index = 0
+        self._repeats: bool | None = None  # whether the reference does, once that matters
+        mesh, coverage = report.mesh, report.coverage
+        coverage.idle_dims = [dim for dim in mesh.dim_names if mesh.get_dim_size(dim) > 1]
+        coverage.unpaired_buffers = self._pairing.unpaired_buffers
+        judge = Judge(self._pairing.initial(), mesh)
+        noiseless = {pair.name: pair.reference for pair in judge.pairs}
+        self._record(judge, judge.findings(_stored_precision(judge), noiseless))
 
     def step(self, ours: Any, theirs: Any) -> None:
         report = self.report
-        self.index, report.findings = len(report.losses), []
+        self._index, report.findings = len(report.losses), []
+        census, recorder = Census(), Recorder(self._pairing.sites[0])
         with trace() as passes:
-            parallel = self.parallel.forward_backward(ours)
-        referee = TieReferee(parallel)
-        single = self.single.forward_backward(theirs, referee)
-        report.losses.append(float(parallel.loss))
-        report.reference_losses.append(float(single.loss))
-        if not math.isfinite(report.reference_losses[-1]):
-            raise ValueError(
-                f"the one-rank loss is {report.reference_losses[-1]} at step {self.index}, which "
-                "proves nothing: lower the learning rate, or use a wider dtype"
-            )
-        self._compare_passes(parallel, single)
-        self._count_routing(parallel, referee.flips)
-        del parallel, single
-        with trace() as update:
-            self.parallel.update()
-        if self.index == 0:
-            report.trace.collectives = passes.collectives + update.collectives
-            report.memory = self.parallel.memory(report.mesh)
+            parallel = self._parallel.passes(ours, census, recorder)
+        self._compare_passes(parallel, theirs, census, recorder)
+        if parallel.error:
+            return
+        report.count_routing(parallel.routing)
+        census.count(output.tensor for output in parallel.outputs)
+        del parallel, recorder
+        with trace() as updating:
+            update = self._parallel.update(keep_clipped=self._pairing.clips)
+        collectives = passes.collectives + updating.collectives
+        if self._index == 0:
+            report.trace.collectives = collectives
+            report.memory = self._parallel.memory(report.mesh)
         if report.ok:
-            self._compare_updates()
+            self._compare_updates(update)
+        if idle := report.coverage.idle_dims:
+            census.count(tensor for kind in self._parallel.held().values() for tensor in kind)
+            idle[:] = still_idle(report.mesh, idle, census.spreads, collectives)
         report.worst.append(max(report.findings, key=_closeness))
-        self.parallel.clear_grad()
-        self.single.clear_grad()
+        self._parallel.clear_grad()
+        self._single.clear_grad()
 
-    def _compare_passes(self, parallel: StepResult, single: StepResult) -> None:
-        joined = self.parallel.scenario.micro_batches != self.single.scenario.micro_batches
-        outputs, self.report.not_compared = output_pairs(parallel, single, joined)
-        outputs.append(Pair("loss", "", parallel.loss, single.loss))
-        reached = {leaf: n for n, leaf in enumerate(parallel.backward_order)}
-        twins = sorted(self.twins, key=lambda twin: reached.get(twin[1], math.inf))
-        gradients = _gradient_pairs(twins, lambda parameter: parameter.grad)
-        judge = Judge([*outputs, *gradients], self.report.mesh, self.may_transpose)
-        findings = judge.findings(single)
-        if self.dump is not None and self.index == 0:
-            dump_step(self.dump, judge.pairs, self.report.mesh, self.parallel.scenario)
-        if _all_ok(findings) and judge.was_lenient and parallel.has_relus() and single.has_relus():
-            strict = self._second_pass(parallel, single, outputs, twins)
-            if not _all_ok(second := strict.findings()):
-                judge, findings = strict, list(map(_from_the_second_pass, second))
-        wrong, first = self._record(judge, findings), self.report.first
-        if first and first.name.startswith("grad."):
-            culprit = judge.culprit(parallel, single, {pair.layer for pair in wrong})
-            self.report.first = replace(first, layer=culprit or first.layer)
-        for name, ours, theirs in twins if not wrong else []:
-            if ours.grad is not None:
-                theirs.grad = Tensor(judge.parallel_value(f"grad.{name}", like=theirs))
+    def _compare_passes(
+        self, parallel: Passes, batch: Any, census: Census, recorder: Recorder
+    ) -> None:
+        pairing, report, single = self._pairing, self.report, self._single
+        refusals.require_something_to_compare(parallel, len(recorder.calls), self._parallel)
+        start, before = single.snapshot(), single.buffer_values()
+        reference = single.passes(batch)
+        if reference.error and not parallel.error and self._index == 0:
+            raise ReferenceFailed(reference.error)
+        refusals.require_a_reference(reference, parallel, self._index, self._apart)
 
-    def _second_pass(
-        self, parallel: StepResult, single: StepResult, outputs: list[Pair], twins: Twins
-    ) -> Judge:
-        """A small bug could hide in the wider limits. Without the kinks, the tight ones hold."""
-        again = self.parallel.straight_gradients(parallel) | self.single.straight_gradients(single)
-        pairs = [*outputs, *_gradient_pairs(twins, again.get)]
-        return Judge(pairs, self.report.mesh, self.may_transpose, straight=True)
+        def judge_of(reference: Passes) -> Judge:
+            pairs, report.not_compared = pairing.passes(parallel, reference, before)
+            return Judge(pairs, report.mesh, pairing.may_rearrange)
 
-    def _compare_updates(self) -> None:
-        self.single.update()
-        # AdamW all but ignores the scale of its gradients, so a wrong norm must be seen directly.
-        ours, theirs = self.parallel.clip_norm, self.single.clip_norm
-        norms = [] if ours is None or theirs is None else [Pair("clip_norm", "", ours, theirs)]
-        self.compare_weights("weight", *norms)
+        judge, again = judge_of(reference), None
+        if judge.meets_tight_limits():
+            findings = judge.tight_findings()
+        else:
+            allowed = lowest([self._precision, lowest_of(census.dtypes if self._apart else [])])
+            again = self._replay(batch, start, reference, recorder, allowed)
+            reference, judge = again.reference, judge_of(again.reference)
+            twins = pairing.passes(parallel, again.twin, before)[0] if again.twin else []
+            findings = judge.findings(again.precision, {t.name: t.reference for t in twins})
+            findings = self._excusing_rearrangements(judge, findings, again.precision)
+            report.coverage.measured_steps += 1
+            report.coverage.choices.update(again.tipped)
+            report.tie_flips += again.routes
+        if self._dump is not None and self._index == 0:
+            dump_step(self._dump, judge.pairs, report.mesh, self._parallel.scenario)
+        refusals.require_a_verdict(parallel, judge.pairs, findings, self._repeats is not False)
+        if parallel.loss is not None and reference.loss is not None and not parallel.error:
+            report.losses.append(float(parallel.loss))
+            report.reference_losses.append(float(reference.loss))
+        self._record(judge, findings)
+        if again and report.first:
+            report.first = self._explained(report.first, parallel, again, judge.pairs)
 
-    def _record(self, judge: Judge, findings: list[Finding]) -> list[Pair]:
-        """Add the findings to the report, and return the pairs that differ."""
-        self.report.findings += findings
-        wrong = [
-            (pair, found) for pair, found in zip(judge.pairs, findings, strict=True) if not found.ok
-        ]
-        if wrong and self.report.ok:
-            self.report.first = Mismatch(self.index, wrong[0][0].layer, wrong[0][1])
-        return [pair for pair, _ in wrong]
+    def _replay(
+        self, batch: Any, start: Snapshot, first: Passes, recorder: Recorder, allowed: Precision
+    ) -> Replay:
+        single = self._single
+        if self._repeats is None:
+            start.restore()
+            self._repeats = refusals.is_repeated(first, single.passes(batch))
+        if not self._repeats:
+            dtypes = (parameter.dtype for parameter in single.parameters.values())
+            return Replay(first, None, lowest([allowed, lowest_of(dtypes)]))
+        return replay(single, batch, start, recorder, self._pairing.sites[1], allowed)
 
-    def _count_routing(self, step: StepResult, flips: int) -> None:
-        self.report.tie_flips += flips if self.report.ok else 0
-        for layer, calls in step.routing.items():
-            loads = [(routing.tokens_by_expert, routing.drops_by_expert) for routing in calls]
-            if before := self.report.routing.get(layer):
-                loads.append((np.array(before.tokens), np.array(before.drops)))
-            self.report.routing[layer] = ExpertLoad(*np.sum(loads, axis=0).tolist())
+    def _excusing_rearrangements(
+        self, judge: Judge, findings: list[Finding], precision: Precision
+    ) -> list[Finding]:
+        """A plan may lay out a layer's output otherwise, if all that comes of it is right."""
+        wrong = [pair for pair, found in zip(judge.pairs, findings, strict=True) if not found.ok]
+        if not self._pairing.may_rearrange or not all(
+            pair.role == "activation" and pair.name != OUTPUT and is_rearranged(pair, precision)
+            for pair in wrong
+        ):
+            return findings
+        self.report.not_compared += [pair.name for pair in wrong]
+        message = "A plan arranges it otherwise, and what follows from it matches."
+        return [f if f.ok else Finding(f.name, True, message=message, noted=True) for f in findings]
+
+    def _explained(
+        self, first: Mismatch, parallel: Passes, again: Replay, pairs: Sequence[Pair]
+    ) -> Mismatch:
+        """The first mismatch, with what the rest of the step tells about it."""
+        finding, report, rearranges = first.finding, self.report, self._pairing.may_rearrange
+        if finding.role == "gradient":
+            owners = {
+                p.layer for p, found in zip(pairs, report.findings, strict=True) if not found.ok
+            }
+            layer = culprit(parallel, again, owners, report.mesh, rearranges)
+            first = replace(first, layer=layer or first.layer)
+        elif rearranges and not self._apart:
+            fix = (
+                "The reference is the model without its plans. If it is written for the axes that "
+                "a plan gives it, name the build as the reference too."
+            )
+            finding = replace(finding, fix=f"{finding.fix} {fix}".strip())
+        if parallel.error:
+            raised = f"Later the run raised {type(parallel.error).__name__}: {parallel.error}"
+            finding = replace(finding, message=f"{finding.message} {raised}")
+        return replace(first, finding=finding)
+
+    def _compare_updates(self, parallel: Update) -> None:
+        single, pairing = self._single, self._pairing
+        weights = {parameter: parameter.value for parameter in single.parameters.values()}
+        start, before = single.snapshot(), Update(weights, single.buffer_values(), {}, None)
+        pairs = pairing.updates(parallel, single.update(keep_clipped=pairing.clips), before)
+        judge = Judge(pairs, self.report.mesh)
+        if judge.meets_tight_limits():
+            return self._record(judge, judge.tight_findings())
+        # An optimizer that is written with ops may sum over a weight, and so has noise too.
+        end = single.snapshot()
+        start.restore()
+        twin = single.update(Recast(FLOAT64), keep_clipped=pairing.clips)
+        twins = {pair.name: pair.reference for pair in pairing.updates(parallel, twin, before)}
+        end.restore()
+        # Its result is stored as the reference's is, since that rounding is the same in both runs.
+        stored = {p.name: twins[p.name].astype(p.reference.dtype) for p in pairs if p.name in twins}
+        self._record(judge, judge.findings(_stored_precision(judge), stored))
+
+    def _record(self, judge: Judge, findings: Sequence[Finding]) -> None:
+        """Add the findings to the report. If all is well, the reference goes on from there."""
+        report, coverage = self.report, self.report.coverage
+        for pair, finding in zip(judge.pairs, findings, strict=True):
+            report.findings.append(replace(finding, step=self._index) if self._index else finding)
+            if not finding.ok and report.ok:
+                report.first = Mismatch(self._index, pair.layer, report.findings[-1])
+            counted = coverage.compared[pair.role]
+            if finding.undecided:
+                coverage.undecided[pair.name] = None
+            elif pair.name not in counted and not finding.noted and _shows_something(pair):
+                counted.add(pair.name)
+        if report.ok:
+            judge.hand_over()
 
 
-def _twins(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> Twins:
-    """Each parameter with the reference's: by name, or else by order."""
-    others = set(theirs.values())
-    if shared := [name for name, parameter in ours.items() if parameter in others]:
-        raise ValueError(f"both runs have the very same {shared[0]}: make the model inside build()")
-    if ours.keys() == theirs.keys():
-        return [(name, ours[name], theirs[name]) for name in ours]
-    if [p.shape for p in ours.values()] == [p.shape for p in theirs.values()]:
-        return list(zip(ours, ours.values(), theirs.values(), strict=True))
-    raise ValueError(
-        f"the runs have different parameters: only the parallel one has "
-        f"{sorted(ours.keys() - theirs.keys())}, only the one-rank one "
-        f"{sorted(theirs.keys() - ours.keys())}. The model's size must not depend on the mesh"
-    )
+def _shows_something(pair: Pair) -> bool:
+    """A weight that stays as it was says nothing about the optimizer."""
+    if pair.before is None:
+        return pair.role != "update"
+    return not np.array_equal(whole(pair.reference), whole(pair.before))
 
 
-def _gradient_pairs(twins: Twins, gradient_of: Callable[[Tensor], Tensor | None]) -> list[Pair]:
-    """Where only the parallel run has a gradient, the reference's counts as zero."""
-    pairs = []
-    for name, ours, theirs in twins:
-        mine, other = gradient_of(ours), gradient_of(theirs)
-        if other is None and mine is not None:
-            other = to_tensor(np.zeros(theirs.shape, theirs.dtype))
-        if other is not None:
-            pairs.append(Pair(f"grad.{name}", _owner(name), mine, other))
-    return pairs
-
-
-def _from_the_second_pass(finding: Finding) -> Finding:
-    note = "This is from a second backward pass, with a slope of 1/2 in every ReLU."
-    return finding if finding.ok else replace(finding, message=f"{finding.message} {note}")
-
-
-def _all_ok(findings: Sequence[Finding]) -> bool:
-    return all(finding.ok for finding in findings)
-
-
-def _owner(parameter: str) -> str:
-    return parameter.rpartition(".")[0]
-
-
-def _transposes(run: Run) -> bool:
-    return any(getattr(p, "need_transpose", False) for _, layer in run.layers for p in layer.plans)
+def _stored_precision(judge: Judge) -> Precision:
+    return lowest_of({value.dtype for pair in judge.pairs for value in pair.values})
 
 
 def _closeness(finding: Finding) -> tuple[bool, float]:
-    return not finding.ok, finding.error / finding.tolerance if finding.tolerance else -1.0
+    measured = finding.tolerance and not finding.undecided
+    return not finding.ok, finding.error / finding.tolerance if measured else -1.0

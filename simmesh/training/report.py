@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +14,9 @@ from simmesh.comm.tracing import Trace
 from simmesh.compare.finding import Finding, listing
 from simmesh.layout import Layout, ProcessMesh
 from simmesh.layout.drawable import Drawable
+from simmesh.moe import Routing
 from simmesh.tensor import Tensor
+from simmesh.training.coverage import Coverage
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Report(Drawable):
     # After step 0: "parameters", "gradients" and "optimizer" to each rank's bytes.
     memory: dict[str, dict[int, int]] = field(default_factory=dict)
     routing: dict[str, ExpertLoad] = field(default_factory=dict)
+    coverage: Coverage = field(default_factory=Coverage)
 
     @property
     def ok(self) -> bool:
@@ -89,6 +92,25 @@ class Report(Drawable):
 
     def __bool__(self) -> bool:
         return self.ok
+
+    @property
+    def undecided(self) -> list[str]:
+        """The tensors that were, in some step, too small or too noisy to tell from rounding."""
+        return list(self.coverage.undecided)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the verdict does not vouch for, in sentences."""
+        names = listing("output", self.not_compared)
+        calls = [f"Not compared, since the runs call them differently: {names}."]
+        return [*calls[: len(self.not_compared)], *self.coverage.notes(finished=self.ok)]
+
+    def count_routing(self, step: Mapping[str, Sequence[Routing]]) -> None:
+        for layer, calls in step.items():
+            loads = [(routing.tokens_by_expert, routing.drops_by_expert) for routing in calls]
+            if before := self.routing.get(layer):
+                loads.append((np.array(before.tokens), np.array(before.drops)))
+            self.routing[layer] = ExpertLoad(*np.sum(loads, axis=0).tolist())
 
     @property
     def traffic(self) -> list[Traffic]:
@@ -115,6 +137,9 @@ class Report(Drawable):
             "losses": numbers(self.losses),
             "reference_losses": numbers(self.reference_losses),
             "first": self.first and self.first.to_json(),
+            "coverage": self.coverage.to_json(),
+            "notes": self.notes,
+            "undecided": self.undecided,
             "not_compared": self.not_compared,
             "tie_flips": self.tie_flips,
             "communication": [row._asdict() for row in self.traffic],

@@ -4,90 +4,44 @@ from __future__ import annotations
 
 import random as python_random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 
-from simmesh.comm.device import to_host
-from simmesh.comm.processes import world
+from simmesh.comm.failures import together
+from simmesh.comm.processes import ProcessError
 from simmesh.comm.reductions import is_float
-from simmesh.formats.precision import precision_of
 from simmesh.layout import ProcessMesh
-from simmesh.moe import MoELayer, NaiveGate, Routing
-from simmesh.moe.kernels import BASIS
 from simmesh.nn import Layer
-from simmesh.optim import LinearWarmup
+from simmesh.optim import LRScheduler
 from simmesh.optim.optimizers import Optimizer
-from simmesh.parallel.data import Loss, pending_gradients
+from simmesh.parallel.data import pending_gradients
 from simmesh.tensor import Tensor, context
-from simmesh.tensor.dispatch import Op
+from simmesh.tensor.context import Interceptor
+from simmesh.tensor.default_mesh import get_mesh, set_mesh
 from simmesh.tensor.distarray import DistArray
-from simmesh.tensor.nested import dotted, map_leaves, named_leaves
+from simmesh.tensor.nested import dotted, map_leaves
 from simmesh.tensor.tensor import as_dtype
-from simmesh.training.kinks import Kinks
 from simmesh.training.report import bytes_by_rank
 from simmesh.training.scenario import Scenario
+from simmesh.training.snapshot import Snapshot
+from simmesh.training.watching import OUTPUT, Passes, Update, watching
 
-OUTPUT = "output"  # the name of the whole model's
-_TAKEN = ("", "loss", OUTPUT)
-
-Referee = Callable[[str, NaiveGate, Tensor], Tensor]
-
-
-@dataclass
-class LayerCall:
-    layer: str
-    inputs: list[Tensor]
-    outputs: list[Tensor] = field(default_factory=list)
-
-
-@dataclass
-class StepResult:
-    """What one forward and backward pass computed."""
-
-    batch: Any
-    # (layer, name, tensor), as they were finished
-    outputs: list[tuple[str, str, Tensor]] = field(default_factory=list)
-    calls: list[LayerCall] = field(default_factory=list)  # as they were started
-    routing: dict[str, list[Routing]] = field(default_factory=dict)
-    backward_order: list[Tensor] = field(default_factory=list)
-    kinks: Kinks = field(default_factory=Kinks)
-    tapes: list[Tensor] = field(default_factory=list)  # each micro-batch's loss
-    loss: Tensor = field(init=False)
-
-    def has_relus(self) -> bool:
-        return any(world().allgather(("the count of ReLUs",), bool(self.kinks.inputs)))
-
-    def share_of_relus_in_doubt(self) -> float:
-        """The largest share, in any one ReLU call, of inputs that are within rounding of zero."""
-        shares = [0.0]
-        for value in self.kinks.inputs:
-            for block in value.blocks.arrays if is_float(value.dtype) else []:
-                sizes = np.abs(to_host(block), dtype=np.float64)
-                rounding = 8 * precision_of(value.dtype).eps * sizes.sum() / max(sizes.size, 1)
-                # A rare zero is a sum that cancelled. Many are padding, which is zero in both runs.
-                zeros = np.count_nonzero(sizes == 0)
-                in_doubt = np.count_nonzero(sizes < rounding) - zeros * (zeros > sizes.size / 1e4)
-                shares.append(in_doubt / max(sizes.size, 1))
-        return float(max(world().allgather(("the count of ReLUs near zero",), max(shares))))
+__all__ = ["OUTPUT", "Run"]
 
 
 class Run:
-    """A scenario with random streams of its own, so that two can take turns."""
+    """A scenario with random streams and a default mesh of its own, so that two can take turns."""
 
     def __init__(
         self, build: Callable[[], Scenario], seed: int, dtype: str | None, device: str
     ) -> None:
         self._stream, self._dtype, self._on_gpu = context.Stream(seed), dtype, device == "cuda"
-        self._states: Any = (
-            np.random.RandomState(seed).get_state(),
-            python_random.Random(seed).getstate(),
-        )
-        with self._own_randomness():
+        seeded = np.random.RandomState(seed).get_state(), python_random.Random(seed).getstate()
+        self._globals: list[Any] = [*seeded, get_mesh()]
+        with self._its_turn():
             self.scenario = scenario = build()
         if not isinstance(scenario, Scenario) or not isinstance(scenario.optimizer, Optimizer):
             raise ValueError(
@@ -95,28 +49,36 @@ class Run:
                 f"optimizer from sm.optim, not {scenario!r}"
             )
         model = scenario.model if isinstance(scenario.model, Layer) else Layer()
-        self.parameters = dict(model.named_parameters())
+        self.layers = model.named_sublayers(include_self=True)
+        tensors = model.to(dtype=dtype, device="cuda" if self._on_gpu else None).named_tensors()
+        self.parameters = {name: tensor for name, tensor in tensors.items() if tensor.is_parameter}
         named = set(self.parameters.values())
         for index, parameter in enumerate(scenario.optimizer.parameters):
             if parameter not in named:
                 self.parameters[f"parameters.{index}"] = parameter
-        for parameter in self.parameters.values():
-            parameter.value, parameter.grad = self._converted(parameter).value, None
-        self.layers = model.named_sublayers(include_self=True)
+                parameter.value = self._converted(parameter).value
+        self._buffers = tensors.keys() - self.parameters.keys()
+        self._buffer_owners = [
+            (prefix, layer)
+            for prefix, layer in (self.layers if self._buffers else [])
+            if any(dotted(prefix, key) in self._buffers for key, _ in layer.members())
+        ]
+        self.clear_grad()
 
     @contextmanager
-    def _own_randomness(self) -> Iterator[None]:
+    def _its_turn(self, *interceptors: Interceptor) -> Iterator[None]:
         """NumPy's and Python's global generators are seeded too: scenarios tend to use them."""
 
         def swap() -> None:
-            outer = np.random.get_state(), python_random.getstate()  # noqa: NPY002
-            np.random.set_state(self._states[0])  # noqa: NPY002
-            python_random.setstate(self._states[1])
-            self._states = outer
+            outer = np.random.get_state(), python_random.getstate(), get_mesh()  # noqa: NPY002
+            np.random.set_state(self._globals[0])  # noqa: NPY002
+            python_random.setstate(self._globals[1])
+            set_mesh(self._globals[2])
+            self._globals[:] = outer
 
         swap()
         try:
-            with context.using(stream=self._stream):
+            with context.using(stream=self._stream, interceptors=interceptors):
                 yield
         finally:
             swap()
@@ -135,120 +97,100 @@ class Run:
         return converted
 
     def batches(self, repeat: bool) -> Iterator[Any]:
-        with self._own_randomness():
+        with self._its_turn():
             source = cycle(self.scenario.batches) if repeat else iter(self.scenario.batches)
         while True:
-            with self._own_randomness():
+            with self._its_turn():
                 batch = next(source, self)
             if batch is self:
                 return
             yield map_leaves(self._converted, batch) if self._dtype or self._on_gpu else batch
 
-    def forward_backward(self, batch: Any, referee: Referee | None = None) -> StepResult:
-        step, scenario = StepResult(batch), self.scenario
+    def buffers(self) -> dict[str, Tensor]:
+        """Those that the model was built with, as they are now: a forward pass may replace one."""
+        return {
+            name: member
+            for prefix, layer in self._buffer_owners
+            for key, member in layer.members()
+            if (name := dotted(prefix, key)) in self._buffers and isinstance(member, Tensor)
+        }
+
+    def buffer_values(self) -> dict[str, DistArray]:
+        return {name: buffer.value for name, buffer in self.buffers().items()}
+
+    def _changed_since(self, before: dict[str, DistArray]) -> dict[str, DistArray]:
+        now = self.buffer_values().items()
+        return {name: value for name, value in now if value is not before.get(name)}
+
+    def snapshot(self) -> Snapshot:
+        """All that a step may change, but for the place in the batches."""
+        job = {name: part for name, part in vars(self.scenario).items() if name != "batches"}
+        return Snapshot(job, self._stream, self._globals)
+
+    def passes(self, batch: Any, *interceptors: Interceptor) -> Passes:
+        """Forward and backward. An error is kept in the result, on every process alike."""
+        passes, job, before = Passes(), self.scenario, self.buffer_values()
 
         def loss(model: Any, micro_batch: Any) -> Tensor:
-            step.tapes.append(scenario.loss(model, micro_batch))
-            return step.tapes[-1]
+            passes.made.clear()
+            return job.loss(model, micro_batch)
 
-        with self._watching(step, referee):
-            step.loss, gradients = self._gradients(batch, loss)
-        step.backward_order = list(gradients)
-        for leaf in step.backward_order:
-            leaf.accumulate_grad(gradients.pop(leaf))
-        if all(parameter.grad is None for parameter in scenario.optimizer.parameters):
-            raise ValueError(
-                "the loss depends on none of the optimizer's parameters. If the model's were "
-                "replaced by sm.shard_tensor, make the optimizer after that"
-            )
-        return step
+        try:
+            with together("a pass"), watching(self.layers, passes), self._its_turn(*interceptors):
+                passes.loss, pending = pending_gradients(
+                    job.model, batch, loss, job.micro_batches, job.weight, job.batch_loss
+                )
+                for leaf in list(pending):
+                    leaf.accumulate_grad(pending.pop(leaf))
+                    assert leaf.grad is not None
+                    passes.gradients[leaf] = leaf.grad.value
+        except ProcessError:
+            raise
+        except Exception as error:
+            passes.error = error
+        passes.buffers = self._changed_since(before)
+        return passes
 
-    def straight_gradients(self, step: StepResult) -> dict[Tensor, Tensor]:
-        """The step's backward pass once more, with ReLUs that cannot switch. `.grad` stays."""
-        tapes = iter(step.tapes)
-        step.kinks.straight = True
-        _, gradients = self._gradients(step.batch, lambda *_: next(tapes))
-        return {leaf: Tensor(gradient) for leaf, gradient in gradients.items()}
+    def update(self, *interceptors: Interceptor, keep_clipped: bool) -> Update:
+        job, before, clipped = self.scenario, self.buffer_values(), {}
+        optimizer, update = job.optimizer, job.optimizer.update
 
-    def _gradients(self, batch: Any, loss: Loss) -> tuple[Tensor, dict[Tensor, DistArray]]:
-        job = self.scenario
-        with self._own_randomness():
-            return pending_gradients(
-                job.model, batch, loss, job.micro_batches, job.weight, job.batch_loss
-            )
+        def keeping(parameter: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
+            clipped[parameter] = grad.value
+            return update(parameter, weight, grad)
 
-    def update(self) -> None:
-        optimizer = self.scenario.optimizer
-        with self._own_randomness():
-            optimizer.step()
-            if self.scenario.after_step:
-                self.scenario.after_step(self.scenario.model)
-        if isinstance(optimizer.learning_rate, LinearWarmup):
+        with self._its_turn(*interceptors):
+            with _replacing(optimizer, "update", keeping) if keep_clipped else nullcontext():
+                optimizer.step()
+            if job.after_step:
+                job.after_step(job.model)
+        if isinstance(optimizer.learning_rate, LRScheduler):
             optimizer.learning_rate.step()
+        weights = {parameter: parameter.value for parameter in self.parameters.values()}
+        norm = getattr(optimizer.grad_clip, "norm", None)
+        return Update(weights, self._changed_since(before), clipped, norm)
 
-    @property
-    def clip_norm(self) -> Tensor | None:
-        return getattr(self.scenario.optimizer.grad_clip, "norm", None)
+    def held(self) -> dict[str, list[Tensor]]:
+        """What the ranks store between steps."""
+        parameters, states = list(self.parameters.values()), self.scenario.optimizer.state.values()
+        return {
+            "parameters": parameters,
+            "gradients": [p.grad for p in parameters if p.grad is not None],
+            "optimizer": [tensor for state in states for tensor in state.values()],
+        }
 
     def memory(self, mesh: ProcessMesh) -> dict[str, dict[int, int]]:
-        parameters, states = self.parameters.values(), self.scenario.optimizer.state.values()
-        return {
-            "parameters": bytes_by_rank(parameters, mesh),
-            "gradients": bytes_by_rank((p.grad for p in parameters if p.grad is not None), mesh),
-            "optimizer": bytes_by_rank((t for state in states for t in state.values()), mesh),
-        }
+        return {kind: bytes_by_rank(tensors, mesh) for kind, tensors in self.held().items()}
 
     def clear_grad(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    @contextmanager
-    def _watching(self, step: StepResult, referee: Referee | None) -> Iterator[None]:
-        open_calls: list[LayerCall] = []
 
-        def enter(name: str, layer: Layer, args: tuple[Any, ...]) -> None:
-            if not world().inside_rank:
-                open_calls.append(LayerCall(name, [t for _, t in _retained(args, "")]))
-                step.calls.append(open_calls[-1])
-
-        def leave(name: str, layer: Layer, args: tuple[Any, ...], output: Any) -> None:
-            if world().inside_rank:
-                return
-            found = _retained(output, dotted(name, OUTPUT) if name in _TAKEN else name)
-            open_calls.pop().outputs = [tensor for _, tensor in found]
-            step.outputs += [(name, key, tensor) for key, tensor in found]
-            if isinstance(layer, MoELayer) and layer.routing:
-                step.routing.setdefault(name, []).append(layer.routing)
-
-        def decide(op: Op, operands: tuple[Tensor, ...], settings: dict[str, Any]) -> Tensor:
-            scores = op(*operands, **settings)
-            if op is not BASIS or world().inside_rank:
-                return scores
-            gate = context.current().scopes[-1].owner
-            if not isinstance(gate, NaiveGate) or gate not in gates:
-                return scores
-            step.outputs.append((gates[gate], dotted(gates[gate], "scores"), scores))
-            return referee(gates[gate], gate, scores) if referee else scores
-
-        gates: dict[NaiveGate, str] = {}
-        # The order of an expert's rows depends on the mesh, so its outputs are judged combined.
-        moes = [layer for _, layer in self.layers if isinstance(layer, MoELayer)]
-        in_experts = {id(part) for moe in moes for part in moe.experts.sublayers()}
-        with ExitStack() as undo:
-            undo.enter_context(context.using(interceptors=(step.kinks, decide)))
-            for name, layer in self.layers:
-                if id(layer) in in_experts:
-                    continue
-                undo.callback(layer.register_forward_pre_hook(partial(enter, name)).remove)
-                undo.callback(layer.register_forward_post_hook(partial(leave, name)).remove)
-                if isinstance(layer, NaiveGate):
-                    gates[layer] = name
-            yield
-
-
-def _retained(tree: Any, name: str) -> list[tuple[str, Tensor]]:
-    """The tensors in a layer's arguments or output, set to keep their gradients."""
-    found = [(key, leaf) for key, leaf in named_leaves(tree, name) if isinstance(leaf, Tensor)]
-    for _, tensor in found:
-        tensor.retains_grad = tensor.node is not None
-    return found
+@contextmanager
+def _replacing(owner: object, method: str, stand_in: object) -> Iterator[None]:
+    setattr(owner, method, stand_in)
+    try:
+        yield
+    finally:
+        delattr(owner, method)

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from itertools import islice, zip_longest
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from simmesh.comm.device import require_gpu
 from simmesh.comm.failures import together
+from simmesh.comm.processes import ProcessError
+from simmesh.formats.precision import precision_of
 from simmesh.layout import ProcessMesh, as_mesh
-from simmesh.training.lockstep import Lockstep
+from simmesh.parallel.plan import without_plans
+from simmesh.training.lockstep import Lockstep, ReferenceFailed
+from simmesh.training.refusals import require_a_real_match
 from simmesh.training.report import Report
 from simmesh.training.run import Run
-from simmesh.training.scenario import Build
+from simmesh.training.scenario import Build, Scenario
 
 
 def verify(
@@ -26,29 +33,46 @@ def verify(
     name: str = "scenario",
     seed: int = 0,
     dtype: str | None = None,
+    precision: DTypeLike | None = None,
     device: str = "cpu",
     dump: str | os.PathLike[str] | None = None,
     on_step: Callable[[], None] | None = None,
 ) -> Report:
-    """Train `build(mesh)` beside the same scenario on one rank, and compare every step's layer
-    outputs, loss, gradients before clipping, and weights.
+    """Train `build(mesh)` beside the same model on one rank and without its plans, and compare
+    every step's layer outputs, loss, gradients, updates and buffers.
 
-    Without `steps`, there is one for each batch; with more, the batches repeat. `reference` builds
-    the one-rank run in place of `build`. `dtype` casts the parameters and batches. On the device
-    "cuda" the reference stays on the host. `dump` is a folder for step 0, as `simmesh check` reads.
+    steps: how many. By default there is one for each batch; with more, the batches repeat.
+    reference: builds the one-rank run in place of `build`, with whatever plans it applies.
+    name: what the report calls the scenario.
+    seed: of the first weights, of dropout, and of NumPy's and Python's global generators.
+    dtype: casts the parameters, the registered buffers and the batches.
+    precision: one that the parallel run alone may round to, as in a "bfloat16" all-reduce.
+    device: "cpu", or "cuda" for the parallel run. The reference stays on the host.
+    dump: a folder for step 0, as `simmesh check` reads it.
+    on_step: is called after each step.
+
+    A scenario that would prove nothing raises ValueError.
+
+    >>> def build(mesh):
+    ...     model = sm.nn.Linear(4, 4)
+    ...     optimizer = sm.optim.SGD(0.1, model.parameters())
+    ...     batches = sm.shard_dataloader([np.eye(4, dtype="f")], mesh, shard_dims="dp")
+    ...     return sm.Scenario(model, optimizer, batches, lambda net, x: (net(x) ** 2).mean())
+    >>> report = sm.verify(build, "dp=2")
+    >>> report.ok, str(report.coverage)
+    (True, '2 parameters, 1 activation, 2 gradients, 2 updates')
     """
-    mesh = as_mesh(mesh)
+    mesh, allowed = as_mesh(mesh), precision_of("float64" if precision is None else precision)
     if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):
         raise ValueError(f"steps is {steps!r}, but must be 1 or more")
     if device not in ("cpu", "cuda"):
         raise ValueError(f'the device is {device!r}, but must be "cpu" or "cuda"')
-    with together("sm.verify"):
-        if device == "cuda":
-            require_gpu()
-        parallel = Run(lambda: build(mesh), seed, dtype, device)
-        single = Run(lambda: (reference or build)(mesh.single()), seed, dtype, "cpu")
-        both = Lockstep(parallel, single, Report(name, mesh), dump)
-        both.compare_weights("initial")
+
+    def against(one_rank: Build) -> Report:
+        parallel = Run(partial(build, mesh), seed, dtype, device)
+        single = Run(partial(one_rank, mesh.single()), seed, dtype, "cpu")
+        apart = reference not in (None, build)
+        both = Lockstep(parallel, single, Report(name, mesh), apart, allowed, dump)
         repeat = steps is not None
         batches = zip_longest(parallel.batches(repeat), single.batches(repeat), fillvalue=both)
         for ours, theirs in islice(batches, steps) if both.report.ok else ():
@@ -59,6 +83,31 @@ def verify(
                 on_step()
             if not both.report.ok:
                 break
-        if both.report.ok and not both.report.losses:
-            raise ValueError("the scenario has no batches, so there is nothing to verify")
-    return both.report
+        return both.report
+
+    with together("sm.verify"):
+        if device == "cuda":
+            require_gpu()
+        report = None
+        if reference is None:
+            with suppress(ReferenceFailed):
+                report = against(partial(_unplanned, build))
+        if report is None:
+            try:
+                report = against(reference or build)
+            except ReferenceFailed as failure:
+                raise failure.error from None
+            report.coverage.needed_plans = reference is None
+        if report.ok:
+            require_a_real_match(report)
+    return report
+
+
+def _unplanned(build: Build, mesh: ProcessMesh) -> Scenario:
+    try:
+        with together("the reference's build"), without_plans():
+            return build(mesh)
+    except ProcessError:
+        raise
+    except Exception as error:
+        raise ReferenceFailed(error) from error

@@ -3,7 +3,6 @@ import pytest
 
 import simmesh as sm
 from simmesh.training.builtin import SCENARIOS, Options
-from simmesh.training.judge import Judge
 
 
 class Scale(sm.nn.Layer):
@@ -108,27 +107,6 @@ def test_a_relu_that_rounding_switches_raises_no_alarm_and_hides_no_bug(factor, 
         return sm.Scenario(layer, sm.optim.SGD(0.1, [weight]), batches, loss)
 
     assert sm.verify(build, "dp=2").ok == ok
-
-
-def test_the_second_backward_pass_agrees_and_leaves_the_training_alone(monkeypatch):
-    def mlp():
-        return sm.nn.Sequential(sm.nn.Linear(4, 6), sm.nn.ReLU(), sm.nn.Linear(6, 4))
-
-    def build(mesh):
-        gate = sm.moe.NaiveGate(4, 2, 1)
-        moe = sm.moe.MoELayer(4, [mlp(), mlp()], gate, recompute_interval=1)
-        job = scenario(mesh, sm.nn.Sequential(mlp(), moe))
-        plan = {"0.0": sm.ColWiseParallel(), "0.2": sm.RowWiseParallel()}
-        plan["1"] = sm.ExpertParallel("dp")
-        config = {"mp_config": {"parallelize_plan": plan}}
-        sm.parallelize(job.model, job.optimizer, mesh, config)
-        job.micro_batches = 2
-        return job
-
-    once = sm.verify(build, "dp=2,mp=2")
-    monkeypatch.setattr(Judge, "was_lenient", True)
-    twice = sm.verify(build, "dp=2,mp=2")
-    assert twice.ok and twice.losses == once.losses
 
 
 def test_a_reference_written_apart_sees_what_both_runs_would_share():
