@@ -28,7 +28,11 @@ __global__ void topk(const T* __restrict__ scores, i64 n_token, int n_expert, i6
       Choice<Key> choice = {order_key(row[expert]), expert};
       if (previous.before(choice) && choice.key > best.key) best = choice;
     }
-    best = best_in_team(best, team);
+    for (int step = team / 2; step > 0; step /= 2) {
+      Choice<Key> rival = {__shfl_xor_sync(ALL_LANES, best.key, step),
+                           __shfl_xor_sync(ALL_LANES, best.expert, step)};
+      if (rival.before(best)) best = rival;
+    }
     if (member == 0 && token < n_token) {
       values[token * k + place] = row[best.expert];
       indices[token * k + place] = best.expert;

@@ -66,6 +66,11 @@ struct Team {
     return value;
   }
 
+  template <class Int>
+  __device__ Int largest(Int value) const {
+    return reduce(value, [](Int a, Int b) { return max(a, b); });
+  }
+
   // Calls visit(choice) for the best `k` of `n` keys, in order, and returns the last.
   template <class Key, class Visit>
   __device__ Choice<Key> best(const Key* keys, int n, int k, Visit visit) const {
@@ -78,7 +83,8 @@ struct Team {
         const Choice<Key> choice = {keys[i], i};
         if (previous.before(choice) && choice.key > best.key) best = choice;
       }
-      previous = best_in_team(best, size);
+      const Key key = largest(best.key);
+      previous = {key, -largest(best.key == key ? -best.expert : -n)};  // the lowest at a tie
       visit(previous);
     }
     return previous;
@@ -104,7 +110,7 @@ struct Scores {
       top = max(top, order_key(logit(expert)));
     }
     if (softmax) {
-      largest = value_of(team.reduce(top, [](Key a, Key b) { return max(a, b); }));
+      largest = value_of(team.largest(top));
 #pragma unroll 2
       for (int expert = team.member; expert < n_expert; expert += team.size) {
         total = add(total, exponential(sub(logit(expert), largest)));

@@ -35,14 +35,3 @@ struct Choice {
     return key > other.key || (key == other.key && expert < other.expert);
   }
 };
-
-// Each of `team` neighbouring lanes, a power of two, gets the best of their choices.
-template <class Key>
-__device__ Choice<Key> best_in_team(Choice<Key> best, int team) {
-  for (int step = team / 2; step > 0; step /= 2) {
-    Choice<Key> rival = {__shfl_xor_sync(ALL_LANES, best.key, step),
-                         __shfl_xor_sync(ALL_LANES, best.expert, step)};
-    if (rival.before(best)) best = rival;
-  }
-  return best;
-}

@@ -66,7 +66,7 @@ def gates(n_token, n_expert, k, dtype, id_type=np.int64):
     )
     ids = rng.integers(-1, n_expert, (n_token, k)).astype(id_type)
     deepseek = {"score": "sigmoid", "renormalize": True, "scale": 2.5}
-    limit = {"bias": bias, "n_group": 4, "topk_group": 2}
+    limit = {"bias": (bias / 16).astype(dtype), "n_group": 8, "topk_group": 2}
     for weighting, choice in [(deepseek, limit), ({}, {})]:
         yield "topk_gate", {"logits": logits, "k": k, **weighting, **choice}
         yield "topk_gate_grad", {"grad": grad, "logits": logits, "ids": ids, **weighting}
@@ -81,8 +81,8 @@ def every_kernel():
     yield from padded(grouping.ONE_LAUNCH + 1, 5, np.int32)
     yield from padded(2100, 5, np.int64, np.float64)
     yield next(padded(300, grouping.WINDOW + 1))
-    for dtype, n_expert, id_type in zip(FLOATS, [8, 64, 680, 256], INTS * 2, strict=True):
-        yield from gates(9, n_expert, 3, dtype, id_type)  # 680 overflow shared memory
+    for dtype, n_expert, id_type in zip(FLOATS, [24, 72, 680, 256], INTS * 2, strict=True):
+        yield from gates(9, n_expert, 5, dtype, id_type)  # 680 overflow shared memory
     for dtype, (id_type, width) in itertools.product(FLOATS, zip(INTS, [3, 1032], strict=True)):
         yield from rows(3, 3, width, dtype, id_type)
         yield from scores(9, width, 2, dtype, id_type)

@@ -155,7 +155,7 @@ def test_the_sweep_launches_every_instantiation_and_waits_only_where_it_must(cup
 
 
 def test_small_input_takes_one_launch_and_one_wait(cupy):
-    choices = [*sweep.scores(9, 8, 2, np.float32), *sweep.gates(9, 8, 2, np.float32)]
+    choices = [*sweep.scores(9, 8, 2, np.float32), *sweep.gates(9, 16, 2, np.float32)]
     for op, args in [*sweep.slots(4096, 8), *choices]:
         machine.launched.clear()
         waits.clear()

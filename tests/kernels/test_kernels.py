@@ -50,7 +50,7 @@ def test_where_the_tiling_changes(cupy, n_slot, n_expert):
 
 
 def test_choosing_among_thousands_of_experts(cupy):
-    for op, args in [*sweep.scores(3, 4097, 8, np.float16), *sweep.gates(3, 4100, 8, np.float32)]:
+    for op, args in [*sweep.scores(3, 4097, 8, np.float16), *sweep.gates(3, 4104, 8, np.float32)]:
         assert_equals_reference(cupy, op, args)
 
 
