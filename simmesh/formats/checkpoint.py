@@ -54,6 +54,7 @@ class Checkpoint:
     writers: set[int]
     pieces: dict[str, list[Piece]] = field(default_factory=dict)
     skipped: dict[str, Skipped] = field(default_factory=dict)
+    has_shapes: bool = True  # of the whole tensors
 
     def add(self, name: str, piece: Piece | Skipped) -> None:
         if isinstance(piece, Skipped):

@@ -157,7 +157,8 @@ def _load_chunk(file: Path, blob: Span, name: str, blob_entries: Any) -> Array:
 
 def _hugging_face(folder: Path, shards: dict[Path, int]) -> Checkpoint:
     """`HuggingFaceStorageWriter(save_distributed=True)`. It counts the ranks from 1."""
-    checkpoint = Checkpoint(folder, _size(shards), {max(n - 1, 0) for n in shards.values()})
+    writers = {max(number - 1, 0) for number in shards.values()}
+    checkpoint = Checkpoint(folder, _size(shards), writers, has_shapes=False)
     for path, number in shards.items():
         with reading(path):
             span = Span.of(path)

@@ -87,6 +87,8 @@ class _Search:
         return found
 
     def _search(self, node: Any, depth: int, in_object: bool) -> _Found:
+        if in_object and isinstance(node, Inert) and node.name == "numpy.scalar":
+            return _SETTING
         try:
             meant = self.convert(node)
         except DumpError:
@@ -107,7 +109,8 @@ class _Search:
     def _object(self, node: Inert, depth: int, in_object: bool) -> _Found:
         if node.args is None:  # a class, a function or a dtype
             return _NOTHING
-        state = node.attributes or (node.state if isinstance(node.state, tuple) else [node.state])
+        state = node.attributes or node.state
+        state = state if isinstance(state, dict | list | tuple) else [state]
         items, args = node.items or (), node.args
         self.budget.spend_entries(len(items) + len(state) + len(args))
         # transformers' outputs hold each tensor thrice: as an item, an attribute and an argument.

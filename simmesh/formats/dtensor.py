@@ -14,6 +14,10 @@ from simmesh.formats.unpickle import Inert
 from simmesh.layout.mesh import MAX_RANKS
 
 _REDUCTIONS = {"sum": "P", "avg": "Pavg", "max": "Pmax", "min": "Pmin", "product": "Pprod"}
+_UNKNOWN_NORM = (
+    "It is a norm of each rank's piece. PyTorch does not save its order, and simmesh supports "
+    "only 2: save its .full_tensor()."
+)
 _UNSUPPORTED = (
     "Its placements are of a kind that simmesh does not support: save its .full_tensor()."
 )
@@ -31,7 +35,8 @@ def local_piece(
             return None  # this rank is not in the mesh, and holds an empty placeholder
         if id(mesh) not in meshes:
             meshes[id(mesh)] = _mesh(mesh.attributes, convert)
-        return replace(local, claim=_claim(spec.attributes, meshes[id(mesh)]))
+        claim = _claim(spec.attributes, meshes[id(mesh)])
+        return replace(local, claim=claim, doubt=_UNKNOWN_NORM if claim.norm else local.doubt)
     except (LookupError, AttributeError, TypeError, ValueError):
         return replace(local, doubt=_UNSUPPORTED)
 
@@ -70,7 +75,7 @@ def _claim(spec: dict[str, Any], mesh: Claim) -> Claim:
     for dim, placement in enumerate(spec["placements"][:33]):
         kind, fields = placement.name.removeprefix("torch."), placement.attributes
         if kind in ("_NormPartial", "Partial", "_Partial") and fields["reduce_op"] == "sum":
-            norms.add(float(fields["norm_type"]) if kind == "_NormPartial" else None)
+            norms.add(float(fields.get("norm_type", 2)) if kind == "_NormPartial" else None)
         kind = kind.replace("_NormPartial", "Partial")
         placements.append(spell_placement(kind, fields, dim, orders))
     (norm,) = norms or {None}

@@ -68,11 +68,12 @@ def checked_claim(claim: Claim) -> Claim:
     """The claim, if its parts fit together. Raises ValueError if not."""
     dims, size = len(claim.mesh_shape), math.prod(claim.mesh_shape)
     placements = _texts(claim.placements)
-    _require(0 < len(placements) <= 32 and dims in (0, len(placements)), "a placement for each dim")
+    _require(len(placements) <= 32 and dims in (0, len(placements)), "a placement for each dim")
     as_placements(placements)
     _require(0 < size <= MAX_RANKS, f"a mesh has 1 to {MAX_RANKS:,} ranks")
     if claim.dim_names not in (None, ()):
-        _require(len(set(_texts(claim.dim_names))) == dims, "a name for each mesh dim")
+        names = {name for name in claim.dim_names or () if isinstance(name, str | int)}
+        _require(len(names) == len(claim.dim_names or ()) == dims, "a name for each mesh dim")
     if claim.ranks is not None:
         _require(all(map(_is_count, claim.ranks)), "a rank is a number from 0 on")
         _require(len(set(claim.ranks)) == len(claim.ranks) == size, "a rank for each position")

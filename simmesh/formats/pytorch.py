@@ -125,6 +125,9 @@ class TorchTensors:
                 return node.args[0]
             case "torch.device" | "torch.TorchVersion" | "torch._get_layout":
                 return None
+        match node.args:
+            case (tuple() as fields, dict() as more) if node.name.startswith("torch.") and not more:
+                return fields  # one of torch.return_types, as from topk
         return Skipped(_UNREAD[node.name]) if node.name in _UNREAD else pickled_array(node)
 
     def _subclass(self, rebuild: Inert, kind: Inert, args: Any, state: Any) -> Any:

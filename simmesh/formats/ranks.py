@@ -46,7 +46,8 @@ def read_ranks(
     folder = newest_save(folder)
     if is_checkpoint(folder):
         checkpoint = read_checkpoint(folder)
-        _require_ranks(folder, checkpoint.writers, mesh, every=False)
+        # A rank may have had nothing to write, but only the whole shapes can tell that from a loss.
+        _require_ranks(folder, checkpoint.writers, mesh, every=not checkpoint.has_shapes)
         file = whole_checkpoint(checkpoint)
         if not checkpoint.disputed:
             return RankFiles({0: with_numbers(file, widen)}, whole=True)
@@ -210,7 +211,7 @@ def _parts_of(paths: dict[str, Path], read: Callable[[Path], Parts]) -> Parts:
 
 def _drop_extra_copies(ranks: list[Parts]) -> None:
     """A file that only some ranks have is a stray if it repeats names of those that all have."""
-    everywhere = set.intersection(*map(set, ranks))
+    everywhere = set.intersection(*({s for s in parts if parts[s].tensors} for parts in ranks))
     for parts in ranks:
         usual = {name for stem in everywhere for name in parts[stem].tensors} - {UNNAMED}
         for stem, file in parts.items():

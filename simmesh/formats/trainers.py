@@ -101,6 +101,11 @@ def files_by_position(folder: Path, mesh: ProcessMesh | None) -> dict[int, dict[
             raise DumpError(f"{folder}: its files are named by groups, not ranks: give the mesh")
         mesh = ProcessMesh.parse(f"ranks={max(sizes.values())}")
     dims = {group: _mesh_dims(folder, group, size, mesh) for group, size in sizes.items()}
+    for dim, name in enumerate(mesh.dim_names):  # replicas share a file, and stages never do
+        if name in _PP and mesh.shape[dim] > 1 and not any(dim in own for own in dims.values()):
+            raise DumpError(
+                f"{folder}: its files are of one pipeline stage, unlike the mesh {mesh}"
+            )
     files = {}
     for rank in mesh.ranks:
         own = {group: _position(mesh, rank, dims[group]) for group in dims}

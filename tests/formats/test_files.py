@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import os
@@ -10,23 +11,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from simmesh.formats import DumpError, find_rank_files, read_tensors, write_safetensors
-from tests.compare.cases import BF16, EXACT, FLOATS, normal
-from tests.dumps.folders import GOLDEN
+from simmesh.formats import DumpError, read_tensors, write_safetensors
+from tests.formats.samples import BF16, FORMATS, WHOLE, assert_same, loaded, normal
 
 pytestmark = pytest.mark.one_process
-FORMATS = GOLDEN / "formats"
-WHOLE = np.arange(15).reshape(5, 3)
-
-
-def loaded(path):
-    return {name: tensor.load() for name, tensor in read_tensors(path).tensors.items()}
-
-
-def assert_same(found, expected):
-    assert list(found) == list(expected)
-    for name, array in expected.items():
-        np.testing.assert_array_equal(found[name], array, strict=True)
+DTYPES = [BF16, "float16", "float32", "float64", "complex128", "int64", "uint8", "bool"]
 
 
 @pytest.mark.parametrize(
@@ -42,10 +31,28 @@ def assert_same(found, expected):
         ("state.pdparams", {"w": WHOLE[:2].astype(BF16)}),
         ("one.pdtensor", {"tensor": WHOLE[:2].astype(BF16)}),
         ("list.pdtensors", {"0": WHOLE[:2].astype(BF16), "1": WHOLE[:2].astype("float32")}),
+        ("binary.pdtensor", {"tensor": np.arange(24).reshape(4, 6).astype(BF16)}),
+        ("legacy.pt", {"w": WHOLE.T.astype(BF16), "ids": WHOLE}),
+        ("tensor.pkl", {"w": WHOLE.astype(BF16)}),
+        ("unchecked.pt", {"w": WHOLE.astype("float32")}),
     ],
 )
 def test_files_that_the_frameworks_wrote(file, expected):
     assert_same(loaded(FORMATS / file), expected)
+
+
+def test_a_parameter_that_paddle_split_is_joined():
+    w = np.array([[1, 2, 3], [4, 6, -8]], "float32")
+    assert_same(dict(sorted(loaded(FORMATS / "split.pdparams").items())), {"b": w[0], "w": w})
+
+
+def test_widening_is_exact_for_every_bfloat16(tmp_path):
+    every = np.arange(2**16, dtype=np.uint16).view(BF16)
+    write_safetensors(tmp_path / "a.safetensors", {"w": every, "scalar": every[300]})
+    w, scalar = read_tensors(tmp_path / "a.safetensors", widen=True).tensors.values()
+    assert (w.dtype, w.dtype_name) == (np.float32, "bfloat16")
+    assert w.load().tobytes() == every.astype(np.float32).tobytes()
+    assert scalar.load().shape == () and scalar.load() == every[300]
 
 
 def test_a_pickled_dtensor_brings_its_placements():
@@ -63,12 +70,13 @@ def pickler(protocol):
         write_safetensors,
         lambda path, arrays: np.savez(path, **arrays),
         lambda path, arrays: np.savez_compressed(path, **arrays),
-        *map(pickler, (2, 4, 5)),
+        *map(pickler, (0, 2, 4, 5)),
     ],
 )
 def test_round_trip_keeps_values_dtypes_and_order(tmp_path, write):
-    arrays = {f"z.{dtype}": normal(0, (3, 100), dtype) for dtype in FLOATS + EXACT}
+    arrays = {f"z.{dtype}": normal(0, (3, 100), dtype) for dtype in DTYPES}
     arrays |= {"0-d": np.array(2.5), "empty": np.zeros((0, 3)), "fortran": normal(1, (4, 3)).T}
+    arrays["permuted"] = normal(2, (5, 10, 12)).transpose(1, 0, 2)
     write(tmp_path / "dump.npz", arrays)  # the content decides the format
     assert_same(loaded(tmp_path / "dump.npz"), arrays)
 
@@ -152,7 +160,9 @@ def npy_claiming(shape):
 @pytest.mark.parametrize(
     ("data", "complaint"),
     [
-        (b"version https://git-lfs.github.com/spec/v1", "not a tensor file"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (gzip.compress(bytes(100)), "gzip"),
+        (b"<!DOCTYPE html><title>404</title>", "not a tensor file"),
         ((1 << 60).to_bytes(8, "little") + b"{}", "header claims"),
         (
             safetensors_with({"w": {"dtype": "F32", "shape": [10**12], "data_offsets": [0, 8]}}),
@@ -201,28 +211,10 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a.safetensors"]
 
 
-@pytest.mark.parametrize(
-    "pattern",
-    ["rank{}.pt", "rank_{:02}", "dump.{}.npz", "{}.npy", "step7_{}_of_11.pt", "bf16-Rank-{}.bin"],
-)
-def test_rank_files_as_people_name_them(tmp_path, pattern):
-    for name in [*map(pattern.format, range(11)), "rank3.log", "notes.txt", ".rank1.pt.tmp"]:
-        (tmp_path / name).touch()
-    found = find_rank_files(tmp_path)
-    assert list(found.items()) == [(r, tmp_path / pattern.format(r)) for r in range(11)]
-
-
-@pytest.mark.parametrize(
-    ("names", "complaint"),
-    [
-        (["rank1.pt", "rank01.pt"], "both rank 1"),
-        (["rank0.pt", "rank0.npz"], "both rank 0"),
-        (["dp0_tp0.pt", "dp0_tp1.pt", "dp1_tp0.pt"], "cannot tell which number"),
-        (["model.pt"], "no rank files"),
-    ],
-)
-def test_ambiguous_rank_files_are_refused(tmp_path, names, complaint):
-    for name in names:
-        (tmp_path / name).touch()
-    with pytest.raises(DumpError, match=complaint):
-        find_rank_files(tmp_path)
+@pytest.mark.parametrize("change", [lambda data: data[:-4], lambda data: None])
+def test_a_file_that_changes_after_it_was_listed_is_named(tmp_path, change):
+    write_safetensors(path := tmp_path / "a.safetensors", {"w": WHOLE})
+    tensor, data = read_tensors(path).tensors["w"], change(path.read_bytes())
+    path.write_bytes(data) if data else path.unlink()
+    with pytest.raises((DumpError, OSError), match=r"a\.safetensors"):
+        tensor.load()

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import SerializationFormat
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-OUT, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
+OUT, RANK = Path(), int(os.environ["RANK"])
 
 
 def expect(name, tensors):
@@ -53,9 +53,25 @@ def distributed_checkpoints():
     expect("dcp_idle_rank", {"copy": whole["copy"]})
 
 
+def dtensors():
+    whole, mesh = torch.arange(12.0).reshape(4, 3), init_device_mesh("cpu", (2,))
+    backwards, stage = (DeviceMesh("cpu", ranks, mesh_dim_names=("tp",)) for ranks in ([1, 0], [1]))
+    rows = distribute_tensor(whole, mesh, [Shard(0)])
+    state = {
+        "norm": torch.linalg.vector_norm(rows),
+        "backwards": distribute_tensor(whole, backwards, [Shard(0)], src_data_rank=None),
+        "stage": distribute_tensor(whole, stage, [Shard(0)]),
+    }
+    (OUT / "dtensors").mkdir(exist_ok=True)
+    torch.save(state, OUT / "dtensors" / f"rank{RANK}.pt")
+    # Without collectives, each rank writes its own copy of a replica.
+    dcp.save({"w": whole + RANK}, checkpoint_id=OUT / "dcp_copies_differ", use_collectives=False)
+
+
 def deepspeed_checkpoints():
     import deepspeed
 
+    deepspeed.ops.__compatible_ops__.clear()  # or it compiles C++ for a minute
     for stage in (0, 2, 3):
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
@@ -129,7 +145,11 @@ if __name__ == "__main__":
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "TORCHDYNAMO_DISABLE": "1"}
     dist.init_process_group("gloo", init_method=os.environ["STORE"], rank=RANK, world_size=2)
     torch.manual_seed(0)
-    for part in sys.argv[2:] or ("distributed_checkpoints", "trainer_checkpoint", "megatron_checkpoints", "deepspeed_checkpoints"):
-        globals()[part]()
-        dist.barrier()
+    os.chdir(sys.argv[1])  # some of the files note their own path
+    distributed_checkpoints()
+    dtensors()
+    trainer_checkpoint()
+    megatron_checkpoints()
+    deepspeed_checkpoints()
+    dist.barrier()
     dist.destroy_process_group()

@@ -28,7 +28,9 @@ def checkpoints():
     stretch = slice(10, 24) if RANK else slice(0, 10)
     pieces = {
         "columns": piece("columns", W[:, 3 * RANK : 3 * RANK + 3], (0, 3 * RANK)),
-        "flat": piece("flat", W.ravel()[stretch], (0, 0), is_flattened=True, flattened_range=stretch),
+        "flat": piece(
+            "flat", W.ravel()[stretch], (0, 0), is_flattened=True, flattened_range=stretch
+        ),
     }
     mesh = dist.ProcessMesh([0, 1], dim_names=["mp"])
     rows = dist.shard_tensor(paddle.to_tensor(W), mesh, [dist.Shard(0)])
@@ -48,14 +50,15 @@ def plain_files():
         paddle.save(tensor, str(OUT / f"binary_{dtype}"), use_binary_format=True)
         expect(f"binary_{dtype}", tensor=W)
     layer = paddle.nn.Linear(2, 3)
-    optimizer = paddle.optimizer.Adam(paddle.optimizer.lr.StepDecay(0.1, 2), parameters=[layer.bias])
+    optimizer = paddle.optimizer.Adam(
+        paddle.optimizer.lr.StepDecay(0.1, 2), parameters=[layer.bias]
+    )
     layer(paddle.ones([1, 2])).sum().backward()
     optimizer.step()
     state = {"model": layer.state_dict(), "optimizer": optimizer.state_dict()}
     for protocol in (2, 4):
         paddle.save(state, str(OUT / f"nested_{protocol}"), protocol)
         expect(f"nested_{protocol}", **{"model.weight": layer.weight.numpy()})
-    paddle.save({"w": paddle.to_tensor(W).astype("float8_e4m3fn")}, str(OUT / "float8.pdparams"))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,59 @@
+"""A small file cannot ask for much. `python -m benchmarks.file_limits` times the refusals."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from simmesh.formats import DumpError, limits, read_tensors
+from tests.formats.excessive import FILES, START, deflated, expanded_view, nested
+from tests.formats.samples import loaded
+from tests.support import ROOT
+
+pytestmark = pytest.mark.one_process
+
+
+def written(folder, content):
+    (folder / "a.pt").write_bytes(content)
+    return folder / "a.pt"
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_past_a_limit_is_refused(tmp_path, name):
+    complaint, make = FILES[name]
+    with pytest.raises(DumpError, match=rf"a\.pt: .*{complaint}"):
+        read_tensors(written(tmp_path, make()))
+
+
+def test_a_pickle_is_stopped_at_its_last_operation(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "OPERATIONS", limits.OPERATIONS._replace(base=1000))
+    assert not loaded(written(tmp_path, deflated(START + b"]" * 900 + b".")))
+    with pytest.raises(DumpError, match="pickle operations"):
+        read_tensors(written(tmp_path, deflated(START + b"]" * 1100 + b".")))
+
+
+@pytest.mark.parametrize("key", [nested(20_000, 1), nested(60, 1, 2)], ids=["deep", "doubling"])
+def test_a_key_is_never_hashed_or_spelled_in_full(tmp_path, key):
+    (name,) = loaded(written(tmp_path, START + b"}" + key[2:] + b"K\x01s."))
+    assert len(name) < 100
+
+
+def test_sharing_costs_nothing_where_there_is_no_tensor(tmp_path):
+    assert loaded(written(tmp_path, nested(60, "text", 2) + b".")) == {}
+
+
+def test_what_real_files_do_is_within_the_limits(tmp_path):
+    mask = read_tensors(written(tmp_path, expanded_view(4096, 4096))).tensors["tensor"]
+    assert mask.load().shape == (4096, 4096)
+    idle_expert = {"w": np.empty((0, 7168, 18432), "float32"), "losses": [0.5] * 50_000}
+    assert len(loaded(written(tmp_path, pickle.dumps(idle_expert)))) == 2
+    assert len(loaded(written(tmp_path, nested(90, 1.0) + b"."))) == 1
+
+
+def test_the_manual_states_every_limit():
+    page = (ROOT / "docs/formats.md").read_text()
+    for limit in vars(limits).values():
+        if isinstance(limit, limits.Limit):
+            assert any(
+                limit.what in row.lower() and f"{limit.base:,}" in row for row in page.split("\n")
+            )
