@@ -16,7 +16,7 @@ pytestmark = pytest.mark.one_process
 
 @pytest.mark.parametrize("n_expert", [1, 8, 256, 4096])
 def test_millions_of_slots_give_the_same_answer_every_time(cupy, n_expert):
-    for op, args in sweep.slots(3_000_001, n_expert):
+    for op, args in [*sweep.slots(3_000_001, n_expert), *sweep.padded(3_000_001, n_expert)]:
         assert_equals_reference(cupy, op, args)
         args = [on_device(cupy, arg) for arg in args.values()]
         first, *others = (getattr(kernels_cupy, op)(*args) for _ in range(20))
@@ -28,7 +28,7 @@ def test_millions_of_slots_give_the_same_answer_every_time(cupy, n_expert):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_many_tokens(cupy, dtype):
     cases = itertools.chain(sweep.rows(500, 8, 2048, dtype), sweep.scores(20_000, 256, 8, dtype))
-    for op, args in cases:
+    for op, args in [*cases, *sweep.gates(20_000, 256, 8, dtype)]:
         assert_equals_reference(cupy, op, args)
 
 
