@@ -1,0 +1,279 @@
+"""The folder that `simmesh record` writes.
+
+Each process appends its tensors to `rank<N>.<pid>.bin`, and one JSON object a line to
+`rank<N>.<pid>.jsonl`, so what a killed job wrote can still be read. An event has a `kind`:
+
+    start       rank, world
+    tensor      role, stem, leaf, step, call, forward, source, dtype, shape, offset, claim, ...
+    reached     forward: a backward pass came to that call of the model
+    collective  the fields of `Collective`
+    mesh        shape, names, ranks
+    note        text
+    skipped     name, why
+    narrow      source: where a tensor stayed narrow in spite of the promotion
+    unpromoted  the framework runs in its own precision
+    state       the fields of `State`
+    done        steps: all that was wanted is recorded
+"""
+
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from simmesh.formats.spans import Span, dense
+from simmesh.formats.stored import (
+    Array,
+    Claim,
+    DumpError,
+    Origin,
+    Stored,
+    TensorFile,
+    checked_shape,
+    dtype_named,
+)
+
+FORMAT = 1
+MANIFEST = "recording.json"
+JOURNALS = "rank*.*.jsonl"
+
+Event = dict[str, Any]
+_ORDER = "input parameter buffer activation loss activation_gradient gradient update".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Collective:
+    """A call as one rank entered it.
+
+    group, members: the process group's name, and its global ranks.
+    peer: the other end of a send or recv, or the root of a broadcast, as a global rank.
+    holds: the gradient that the buffer was filled from, if it is one.
+    """
+
+    op: str
+    group: str
+    members: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    bytes: int
+    step: int
+    source: str | None = None
+    peer: int | None = None
+    holds: str | None = None
+
+
+@dataclass(frozen=True)
+class State:
+    """What a rank was last seen doing. `idle` is out of the framework, as in a sleep."""
+
+    doing: Literal["running", "waiting", "idle", "stopped", "exited", "failed"] = "running"
+    source: str | None = None
+
+
+@dataclass
+class Journal:
+    """The events of one process. `catch_up` reads those that were added since the last call."""
+
+    path: Path
+    rank: int = 0
+    world: int = 1
+    steps: int | None = None  # None until it is done
+    state: State = field(default_factory=State)
+    collectives: list[Collective] = field(default_factory=list)
+    events: dict[str, list[Event]] = field(default_factory=lambda: defaultdict(list))
+    _position: int = 0
+
+    def catch_up(self) -> None:
+        with self.path.open("rb") as file:
+            file.seek(self._position)
+            text = file.read()
+        whole = text[: text.rfind(b"\n") + 1]  # the writer may be, or have died, in mid-line
+        self._position += len(whole)
+        try:
+            for line in whole.splitlines():
+                event = json.loads(line)
+                self._add(event.pop("kind"), event)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DumpError(f"{self.path}: it is damaged ({error!r}). Record again.") from None
+
+    def _add(self, kind: str, event: Event) -> None:
+        if kind == "start":
+            self.rank, self.world = int(event["rank"]), int(event["world"])
+        elif kind == "done":
+            self.steps = int(event["steps"])
+        elif kind == "state":
+            self.state = State(**event)
+        elif kind == "collective":
+            self.collectives.append(Collective(**_with_tuples(event)))
+            self.state = State()
+        else:
+            self.events[kind].append(event)
+
+    def tensors(self, steps: int, unclip: bool = True) -> TensorFile:
+        """What the first `steps` computed, in order. `unclip` undoes the gradients' clipping."""
+        try:
+            tensors = dict(self._tensors(steps, unclip))
+        except (KeyError, TypeError, ValueError) as error:
+            raise DumpError(f"{self.path}: it is damaged ({error}). Record again.") from None
+        skipped = {event["name"]: event["why"] for event in self.events["skipped"]}
+        return TensorFile(self.path, tensors, skipped=skipped)
+
+    def _tensors(self, steps: int, unclip: bool) -> Iterator[tuple[str, Stored]]:
+        # A forward pass that no backward pass followed, such as a trial, is no part of a step.
+        kept = {None, *(event["forward"] for event in self.events["reached"])}
+        events = [e for e in self.events["tensor"] if e["step"] < steps]
+        events = [e for e in events if e.get("forward") in kept]
+        calls: dict[tuple[int, str], dict[int, int]] = defaultdict(dict)
+        layers: dict[str, tuple[int, str | None]] = {}
+        for event in events:
+            if "call" in event:
+                numbers = calls[event["step"], event["stem"]]
+                numbers.setdefault(event["call"], len(numbers) + 1)
+            if event["role"] == "activation":
+                layers.setdefault(_layer(event["stem"]), (len(layers), event["source"]))
+
+        def order(event: Event) -> tuple[int, int, int]:
+            place = layers.get(_layer(event["stem"]), (-1, None))[0]
+            backwards = event["role"] in ("gradient", "update")
+            return event["step"], _ORDER.index(event["role"]), -place if backwards else 0
+
+        data, latest = Span.of(self.path.with_suffix(".bin")), {}
+        for event in sorted(events, key=order):
+            role, step, name = event["role"], event["step"], event["stem"]
+            tensor, prefix = _stored(data, event), f"step{step}/" if step else ""
+            if "call" in event:
+                name = numbered(name, calls[step, name][event["call"]]) + event["leaf"]
+            source = event["source"] or layers.get(_layer(name), (0, None))[1]
+            origin = Origin(role, None, step, source)
+            if role in ("parameter", "buffer"):
+                latest[name] = tensor
+            elif role == "activation_gradient":
+                origin, name = replace(origin, of=prefix + name), f"grad.{name}"
+            elif role == "gradient":
+                origin, name = replace(origin, of=name, start=event.get("start")), f"grad.{name}"
+                if unclip and event.get("clipped", 1) != 1:
+                    tensor = replace(tensor, load=partial(_divided, tensor, event["clipped"]))
+            elif role == "update":  # the journal has the new value
+                if name not in latest:
+                    continue
+                latest[name], tensor = tensor, _update(tensor, latest[name])
+                origin, name = replace(origin, of=name), f"update.{name}"
+            yield prefix + name, replace(tensor, origin=origin)
+
+
+@dataclass
+class Recording:
+    """A job's journals, and what it was started with."""
+
+    folder: Path
+    command: str
+    asked: str  # the precision
+    journals: dict[Path, Journal] = field(default_factory=dict)
+
+    def catch_up(self) -> None:
+        for path in sorted(self.folder.glob(JOURNALS)):
+            self.journals.setdefault(path, Journal(path)).catch_up()
+
+    @property
+    def ranks(self) -> dict[int, Journal]:
+        """A launcher may run the model too, as its own rank 0. The larger job counts."""
+        ordered = sorted(self.journals.values(), key=lambda j: (j.rank, j.steps or 0))
+        return {journal.rank: journal for journal in ordered if journal.world == self.world}
+
+    @property
+    def precision(self) -> str:
+        """As asked for, unless the framework could not be promoted."""
+        return "native" if self.events("unpromoted") else self.asked
+
+    @property
+    def world(self) -> int:
+        return max((journal.world for journal in self.journals.values()), default=0)
+
+    @property
+    def done(self) -> bool:
+        """Whether the ranks that write to this folder have all finished."""
+        return bool(self.journals) and all(j.steps is not None for j in self.ranks.values())
+
+    @property
+    def steps(self) -> int:
+        """How many steps each of them has finished with."""
+        return min(map(self.steps_of, self.ranks), default=0)
+
+    def steps_of(self, rank: int) -> int:
+        return (self.ranks[rank].steps or 0) if rank in self.ranks else 0
+
+    @property
+    def step(self) -> int:
+        """The step that the slowest rank is in."""
+        latest = (journal.events["tensor"][-1:] for journal in self.ranks.values())
+        return min((events[0]["step"] if events else 0 for events in latest), default=0)
+
+    def events(self, kind: str) -> list[Event]:
+        return [event for journal in self.ranks.values() for event in journal.events[kind]]
+
+
+def is_recording(path: object) -> bool:
+    return isinstance(path, str | os.PathLike) and Path(path, MANIFEST).is_file()
+
+
+def read_recording(folder: str | os.PathLike[str]) -> Recording:
+    path = Path(folder, MANIFEST)
+    try:
+        manifest = json.loads(path.read_bytes())
+        newer = manifest["format"] > FORMAT
+        recording = Recording(Path(folder), manifest["command"], manifest["precision"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise DumpError(f"{path}: it is damaged ({error!r}). Record again.") from None
+    if newer:
+        raise DumpError(f"{folder}: a newer simmesh recorded it: upgrade simmesh")
+    recording.catch_up()
+    return recording
+
+
+def numbered(stem: str, call: int) -> str:
+    """The name for a layer's first, second, ... call: `out`, `out#2`."""
+    return stem if call == 1 else f"{stem}#{call}"
+
+
+def difference(after: Array, before: Array) -> Array:
+    """How a weight changed. A cache that grew has no such thing, and stands for itself."""
+    if after.shape != before.shape:
+        return after
+    wide = _update_dtype(after.dtype)
+    with np.errstate(invalid="ignore"):  # a mask of infinities that stays as it is
+        return np.where(after == before, wide.type(0), after.astype(wide) - before.astype(wide))
+
+
+def _update_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype("int64" if dtype.kind in "biu" else dtype if dtype.itemsize > 2 else "float32")
+
+
+def _update(after: Stored, before: Stored) -> Stored:
+    dtype = _update_dtype(after.dtype) if after.shape == before.shape else after.dtype
+    return replace(after, dtype=dtype, load=lambda: difference(after.load(), before.load()))
+
+
+def _divided(tensor: Stored, factor: float) -> Array:
+    return np.asarray(tensor.load().astype(_update_dtype(tensor.dtype)) / factor, tensor.dtype)
+
+
+def _layer(stem: str) -> str:
+    return stem.rpartition(".")[0]
+
+
+def _with_tuples(fields: Event) -> Event:
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
+
+
+def _stored(data: Span, event: Event) -> Stored:
+    shape, dtype = checked_shape(event["shape"]), dtype_named(event["dtype"])
+    span = data.part(event["offset"], math.prod(shape) * dtype.itemsize)
+    claim = event["claim"] and Claim(**_with_tuples(event["claim"]))
+    return replace(dense(span, shape, dtype), claim=claim)
