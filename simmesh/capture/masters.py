@@ -1,0 +1,103 @@
+"""Find the parameters in an optimizer's own copy of them, by value.
+
+Mixed precision steps float32 copies, and ZeRO a slice of many parameters laid end to end. The real
+gradient is that of the copy.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from simmesh.formats.stored import Array
+
+_PROBE = 8  # so many values in a row are no coincidence
+_STRAYS = 4  # stretches that are neither parameter nor padding, before the search is given up
+
+
+class Segment(NamedTuple):
+    """`length` elements from `at` in the copy are those from `start` in the flat parameter."""
+
+    at: int
+    length: int
+    parameter: int
+    start: int
+
+
+def locate(copy: Array, parameters: list[Array]) -> list[Segment]:
+    """The stretches of `copy` that are parameters. Padding, and what is in doubt, is left out."""
+    copy, parameters = copy.ravel(), [parameter.ravel() for parameter in parameters]
+    copies = {dtype: copy.astype(dtype, copy=False) for dtype in {p.dtype for p in parameters}}
+    found: list[Segment] = []
+    at = strays = 0
+    while at < copy.size and strays < _STRAYS:
+        if segment := _telling_segment(
+            copies, at, parameters, found[-1].parameter if found else -1
+        ):
+            found.append(segment)
+            at, strays = at + segment.length, 0
+        else:
+            run = _common(copy[at:], np.broadcast_to(copy[at], copy.size - at))
+            at, strays = at + max(run, 1), strays + bool(run <= 1 and copy[at])
+    return _with_neighbours(found, copies, parameters)
+
+
+def _common(a: Array, b: Array) -> int:
+    """The length of the two arrays' common beginning."""
+    same = a[: b.size] == b[: a.size]
+    return same.size if same.all() else int(same.argmin())
+
+
+def _telling_segment(
+    copies: dict[np.dtype, Array], at: int, parameters: list[Array], last: int
+) -> Segment | None:
+    """The longest match at `at` that has no rival. The likeliest parameters are tried first."""
+    matches = []
+    for index in sorted(range(len(parameters)), key=lambda index: abs(index - last - 0.6)):
+        parameter = parameters[index]
+        rest = copies[parameter.dtype][at:]
+        starts = np.flatnonzero(parameter == rest[0])
+        for k in range(1, min(_PROBE, rest.size)):
+            beyond = starts + k >= parameter.size
+            starts = starts[beyond | (parameter.take(starts + k, mode="clip") == rest[k])]
+        for start in map(int, starts[:_PROBE]):
+            length = _common(rest, parameter[start:])
+            if np.any(rest[:length] != rest[0]) and length >= 8 * _PROBE:
+                return Segment(at, length, index, start)
+            # A short stretch must have a reason to begin and to end where it does.
+            cut = length >= _PROBE and np.any(rest[:length] != rest[0])
+            if cut or start + length == parameter.size or length == rest.size:
+                matches.append(Segment(at, length, index, start))
+    longest = max((match.length for match in matches), default=0)
+    best = [match for match in matches if match.length == longest]
+    padding = len(best) == 1 and not parameters[best[0].parameter][best[0].start :][:longest].any()
+    return best[0] if len(best) == 1 and not padding else None
+
+
+def _with_neighbours(
+    found: list[Segment], copies: dict[np.dtype, Array], parameters: list[Array]
+) -> list[Segment]:
+    """Norm gains and zero biases look alike, but lie next to their neighbours in the model."""
+    if not found:
+        return found
+    size = next(iter(copies.values())).size
+    onward = -1 if found[-1].parameter < found[0].parameter else 1
+    taken = {segment.parameter for segment in found}
+
+    def fill(index: int, begin: int, end: int, direction: int) -> list[Segment]:
+        """Lay parameters from `index` on into the gap, from its beginning or from its end."""
+        index += onward * direction
+        if begin >= end or index in taken or not 0 <= index < len(parameters):
+            return []
+        parameter = parameters[index]
+        length = min(parameter.size, end - begin)
+        at, start = (begin, 0) if direction > 0 else (end - length, parameter.size - length)
+        if _common(copies[parameter.dtype][at : at + length], parameter[start:]) < length:
+            return []
+        taken.add(index)
+        rest = (begin + length, end) if direction > 0 else (begin, end - length)
+        return [Segment(at, length, index, start), *fill(index, *rest, direction)]
+
+    filled = fill(found[0].parameter, 0, found[0].at, -1)
+    for segment, end in zip(found, [*(each.at for each in found[1:]), size], strict=True):
+        filled += [segment, *fill(segment.parameter, segment.at + segment.length, end, 1)]
+    return sorted(filled)

@@ -1,0 +1,81 @@
+"""The one dispatch mode through which every op of a recorded process goes."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from simmesh.capture.pytorch.collectives import NAMESPACES, describe
+from simmesh.capture.pytorch.gradients import GradientTracker
+from simmesh.capture.pytorch.promotion import run_promoted, with_wide_dtypes, writes_narrow
+from simmesh.capture.session import Session
+from simmesh.capture.source import user_line
+
+
+class RecordingMode(TorchDispatchMode):  # type: ignore[misc]
+    """Promotes ops, logs collectives before they are entered, and follows the gradients."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, session: Session, tracker: GradientTracker) -> None:
+        super().__init__()
+        self.session, self.tracker = session, tracker
+        self.precision = session.settings.precision
+        self._narrow_seen = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled, and skipping would import the compiler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        wide = None if self.precision == "native" else with_wide_dtypes(func, args, kwargs)
+        args, kwargs = wide or (args, kwargs)
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            if wide:  # a DTensor must know the dtype that its pieces will have
+                with self:
+                    return func(*args, **kwargs)
+            return NotImplemented  # it comes back as local ops and collectives
+        watchdog = self.session.watchdog
+        watchdog.ops += 1
+        if func.namespace in NAMESPACES:
+            return self.communicate(func, args, kwargs)
+        # On a GPU, reading a number is where a rank waits for its collectives.
+        watchdog.computing = func is not torch.ops.aten._local_scalar_dense.default
+        try:
+            result = self._compute(func, args, kwargs)
+        finally:
+            watchdog.computing = False
+        if self.tracker.active and not self.session.quiet:
+            self.tracker.ran(func, args, result)
+        return result
+
+    def communicate(self, func: Any, args: Any, kwargs: Any) -> Any:
+        session = self.session
+        for call, tensors in (
+            () if session.quiet else describe(func, args, kwargs, session.step.number)
+        ):
+            holds = self.tracker.name(tensors[0]) if len(tensors) == 1 else None
+            session.journal.log("collective", **asdict(call) | {"holds": holds})
+            for tensor in tensors:
+                self.tracker.exchanged(tensor)
+        return func(*args, **kwargs)
+
+    def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
+        session = self.session
+        if session.in_forward and _draws(func):
+            session.note(f"The model draws random numbers at {user_line()}, which may differ.")
+        if self.precision == "native":
+            return func(*args, **kwargs)
+        if session.weights and not self._narrow_seen and writes_narrow(func, args, kwargs):
+            self._narrow_seen = True
+            session.journal.log("narrow", source=user_line())
+        return run_promoted(func, args, kwargs, self.precision == "twin")
+
+
+def _draws(func: Any) -> bool:
+    """Attention counts as random too, for the sake of its dropout."""
+    return torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.name()
