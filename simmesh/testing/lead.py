@@ -89,7 +89,7 @@ class _SharedData:
         self._data = data
 
     def draw(self, strategy: st.SearchStrategy[Any], label: Any = None) -> Any:
-        return _from_leader(self._data and self._data.draw(strategy, label))
+        return _from_leader(self._data and self._data.draw(strategy, label=label))
 
 
 class _Pickler(pickle.Pickler):
