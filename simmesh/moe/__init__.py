@@ -1,6 +1,7 @@
 """Mixture of Experts: routing ops on plain arrays, gates, and MoELayer."""
 
 from simmesh.moe.balance import pooled_balance_loss
+from simmesh.moe.base_gate import BaseGate
 from simmesh.moe.clipping import ClipGradForMOEByGlobalNorm
 from simmesh.moe.gates import GShardGate, NaiveGate, SwitchGate
 from simmesh.moe.layer import MoELayer
@@ -12,11 +13,13 @@ from simmesh.moe.routing import (
     combine,
     combine_grad,
     group_by_expert,
+    group_padded,
     limit_by_capacity,
     number_count,
     permute,
     permute_grad,
     prune_gate_by_capacity,
+    prune_gate_by_score,
     random_routing,
     topk,
     topk_gate,
@@ -26,6 +29,7 @@ from simmesh.moe.routing import (
 from simmesh.moe.scatter import global_gather, global_scatter
 
 __all__ = [
+    "BaseGate",
     "ClipGradForMOEByGlobalNorm",
     "GShardGate",
     "MoELayer",
@@ -39,6 +43,7 @@ __all__ = [
     "global_gather",
     "global_scatter",
     "group_by_expert",
+    "group_padded",
     "is_legal",
     "limit_by_capacity",
     "number_count",
@@ -46,6 +51,7 @@ __all__ = [
     "permute_grad",
     "pooled_balance_loss",
     "prune_gate_by_capacity",
+    "prune_gate_by_score",
     "random_routing",
     "topk",
     "topk_gate",

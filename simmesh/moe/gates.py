@@ -18,10 +18,11 @@ from kernels_cupy.checks import valid_scores
 from simmesh.comm.transport import share
 from simmesh.layout import Layout, R, Shape
 from simmesh.moe.balance import balance_loss
+from simmesh.moe.base_gate import BaseGate
 from simmesh.moe.capacity import drop_by_position
 from simmesh.moe.kernels import BASIS, RANDOM_ROUTING, SCORES_OF, TOP_EXPERTS
 from simmesh.moe.segments import Table, group_sizes
-from simmesh.nn import Layer, Linear
+from simmesh.nn import Linear
 from simmesh.tensor import random
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.ops.reducing import softmax
@@ -29,7 +30,7 @@ from simmesh.tensor.placing import move
 from simmesh.tensor.tensor import Tensor, as_tensor
 
 
-class NaiveGate(Layer):
+class NaiveGate(BaseGate):
     """The top-k of a linear map. The weights are the raw logits, as in Paddle.
 
     A gate returns (weights, experts), each [..., topk], with -1 for a dropped slot.
@@ -39,6 +40,8 @@ class NaiveGate(Layer):
     topk: how many experts a token goes to.
     bias, dtype: those of the linear map.
     """
+
+    _results = (*BaseGate._results, "chosen")
 
     def __init__(
         self,
@@ -50,31 +53,19 @@ class NaiveGate(Layer):
         bias: bool = True,
         dtype: DTypeLike = "float32",
     ) -> None:
-        for name, value in (("num_expert", num_expert), ("world_size", world_size), ("topk", topk)):
-            if not isinstance(value, int | np.integer) or value < 1:
-                raise ValueError(f"{name} is {value!r}, but must be an integer of 1 or more")
-        self.num_expert, self.world_size, self.top_k = int(num_expert), int(world_size), int(topk)
-        self.tot_expert = self.num_expert * self.world_size
+        super().__init__(num_expert, world_size)
+        if not isinstance(topk, int | np.integer) or topk < 1:
+            raise ValueError(f"topk is {topk!r}, but must be an integer of 1 or more")
+        self.top_k = int(topk)
         if topk > self.tot_expert:
             raise ValueError(f"topk is {topk}, but there are only {self.tot_expert} experts")
         self.gate = Linear(d_model, self.tot_expert, bias, dtype)
-        self._last = _LastCall()
+        self.chosen: Tensor | None = None  # the last call's experts, before any was dropped
 
     def forward(self, x: Any) -> tuple[Tensor, Tensor]:
         logits = self.logits(x)
         chosen = self.choose(self.basis(logits))
         return SCORES_OF(logits, chosen), chosen
-
-    def get_loss(self, clear: bool = True) -> Tensor | None:
-        """The balance loss of the last call, which is then forgotten, as in Paddle."""
-        loss = self._last.loss
-        self._last.loss = None if clear else loss
-        return loss
-
-    @property
-    def chosen(self) -> Tensor | None:
-        """The last call's experts before any slot was dropped."""
-        return self._last.chosen
 
     def logits(self, x: Any) -> Tensor:
         """Each token's row of logits, whole on the rank that holds the token."""
@@ -92,8 +83,8 @@ class NaiveGate(Layer):
         return BASIS(scores)
 
     def choose(self, basis: Tensor) -> Tensor:
-        self._last.chosen = TOP_EXPERTS(basis, k=self.top_k)
-        return self._last.chosen
+        self.chosen = TOP_EXPERTS(basis, k=self.top_k)
+        return self.chosen
 
     def uniform(self, shape: Shape) -> np.ndarray:
         """Draws from [0, 1) that depend on the seed and the global index alone."""
@@ -108,13 +99,6 @@ def _has_nan(value: DistArray) -> bool:
     """Each process searches its own blocks, and all learn the answer, so that all can raise."""
     found = [bool((block != block).any()) for block in value.blocks.arrays]
     return any(share(("the search for NaN in", value), value.blocks.spread, found))
-
-
-class _LastCall:
-    """Kept apart from the layer's attributes, where a tensor would count as part of its state."""
-
-    loss: Tensor | None = None
-    chosen: Tensor | None = None
 
 
 class _CappedGate(NaiveGate):
@@ -166,7 +150,7 @@ class GShardGate(_CappedGate):
         basis = self.basis(logits)
         chosen = self.choose(basis)
         scale = self.num_expert**2 / self.tot_expert
-        self._last.loss = balance_loss(
+        self.loss = balance_loss(
             softmax(logits), chosen, self.world_size, lambda tokens, _: scale / tokens**2
         )
         kept = self._prune(chosen)
@@ -210,7 +194,7 @@ class SwitchGate(_CappedGate):
             logits = logits + noise.astype(logits.dtype)
         chosen = self.choose(self.basis(logits))
         kept, probabilities = self._prune(chosen), softmax(logits)
-        self._last.loss = balance_loss(
+        self.loss = balance_loss(
             probabilities, kept, self.world_size, lambda _, slots: self.tot_expert / slots**2
         )
         return SCORES_OF(probabilities, chosen), kept

@@ -58,6 +58,8 @@ class TopKGate(NaiveGate):
     ([[1.25, 1.25]], [[2, 3]])
     """
 
+    _results = (*NaiveGate._results, "tally", "_last_z_loss", "_load")
+
     def __init__(
         self,
         d_model: int,
@@ -91,11 +93,14 @@ class TopKGate(NaiveGate):
         self.capacity_factor, self.min_capacity = capacity_factor, min_capacity
         self.capacity_scope, self.drop_policy = capacity_scope, drop_policy
         self.balance_loss, self.z_loss = balance_loss, z_loss
-        # In 16 bits the bias would soon stop moving: a step is lost in its rounding.
+        # In 16 bits the bias would soon stop moving: a step is lost in its rounding. So it is
+        # not registered either, or `to` would cast it.
         wide = np.float64 if self.gate.weight.dtype == np.float64 else np.float32
         self.selection_bias = to_tensor(np.zeros(self.tot_expert), wide) if selection_bias else None
         self.bias_update_rate = bias_update_rate
-        self._pending = _Pending()
+        self.tally: balance.Tally | None = None  # the last call's share of a pooled loss
+        self._last_z_loss: Tensor | None = None
+        self._load: Tensor | None = None  # [expert], with its sum over the ranks still to come
         self._check_options()
 
     def _check_options(self) -> None:
@@ -136,16 +141,16 @@ class TopKGate(NaiveGate):
             # Every stack counts the plain top k here, whatever the bias and the groups chose.
             self._balance(scores, TOP_EXPERTS(basis, k=self.top_k) if self._is_steered else chosen)
         if self.z_loss:
-            self._pending.z_loss = balance.z_loss(logits)
+            self._last_z_loss = balance.z_loss(logits)
         if self.selection_bias is not None and self.training and context.current().grad_enabled:
-            load, before = COUNT_SLOTS(kept, n_expert=self.tot_expert), self._pending.load
-            self._pending.load = load if before is None else before + load
+            load, before = COUNT_SLOTS(kept, n_expert=self.tot_expert), self._load
+            self._load = load if before is None else before + load
         return weights if self.scale == 1 else weights * float(self.scale), kept
 
     def choose(self, basis: Tensor) -> Tensor:
         if not self._is_steered:
             return super().choose(basis)  # softmax and sigmoid keep the logits' order
-        self._last.chosen = GATE_CHOICE(
+        self.chosen = GATE_CHOICE(
             *([basis] if self.selection_bias is None else [basis, self.selection_bias]),
             k=self.top_k,
             score="sigmoid" if self.score == "sigmoid" else "softmax",
@@ -153,23 +158,18 @@ class TopKGate(NaiveGate):
             topk_group=self.topk_group,
             group_best=self.group_best,
         )
-        return self._last.chosen
+        return self.chosen
 
     def get_z_loss(self, clear: bool = True) -> Tensor | None:
         """The last call's mean of logsumexp(logits)^2, which is then forgotten."""
-        loss = self._pending.z_loss
-        self._pending.z_loss = None if clear else loss
+        loss = self._last_z_loss
+        self._last_z_loss = None if clear else loss
         return loss
-
-    @property
-    def tally(self) -> balance.Tally | None:
-        """The last call's share of a pooled balance loss."""
-        return self._pending.tally
 
     def update_selection_bias(self) -> None:
         """Raise the bias of each expert whose load since the last update was below the mean, and
         lower it where it was above. The load is that of all ranks and micro-batches."""
-        load, self._pending.load = self._pending.load, None
+        load, self._load = self._load, None
         if load is None or self.selection_bias is None:
             return
         load = move(load, load.value.layout.reduced())
@@ -181,11 +181,11 @@ class TopKGate(NaiveGate):
     def _balance(self, scores: Tensor, experts: Tensor) -> None:
         probabilities = _normalized(scores) if self.score == "sigmoid" else scores
         if self.balance_loss == "pooled":
-            self._pending.tally = balance.Tally.of(probabilities, experts)
+            self.tally = balance.Tally.of(probabilities, experts)
             return
         sequences = max(math.prod(experts.shape[:-2]), 1)
         groups = {"group": self.world_size, "sequence": sequences, "global": 1}
-        self._last.loss = balance.balance_loss(
+        self.loss = balance.balance_loss(
             probabilities,
             experts,
             groups[str(self.balance_loss)],
@@ -203,14 +203,6 @@ class TopKGate(NaiveGate):
         if self.drop_policy == "score":
             return drop_by_score(chosen, self.basis(weights), capacity)
         return drop_by_position(chosen, capacity)
-
-
-class _Pending:
-    """What calls leave for later. As attributes of the gate, these would count as its state."""
-
-    z_loss: Tensor | None = None
-    tally: balance.Tally | None = None
-    load: Tensor | None = None  # [expert], with its sum over the ranks still to come
 
 
 def update_selection_biases(model: Layer) -> None:
