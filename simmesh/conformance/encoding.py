@@ -7,9 +7,15 @@ import numpy as np
 
 from simmesh.formats.stored import Array, checked_shape, dtype_named
 
-FORMAT = 1
+FORMAT = 2  # which added the kind "gate"
 
 Json = dict[str, Any]
+Case = tuple[Json, Json]  # input, expected
+
+
+def sixteenths(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Values that JSON and every floating dtype down to bf16 hold exactly."""
+    return (random.integers(-16, 17, shape) / 16).astype(np.float32)
 
 
 def encode(value: Any) -> Any:

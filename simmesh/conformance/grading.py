@@ -61,7 +61,7 @@ def _read(path: Path, key: str, kind: type) -> Json:
         raise ValueError(
             f"{path}: it has format {version}; this simmesh reads {FORMAT}: upgrade it"
         )
-    if version != FORMAT or not isinstance(document.get(key), kind):
+    if version not in range(1, FORMAT + 1) or not isinstance(document.get(key), kind):
         raise ValueError(f'{path}: expected an object with "format": {FORMAT} and "{key}"')
     return dict(document)
 
@@ -115,7 +115,7 @@ def _grade_routing(given: Json, expected: Json, answer: Json) -> Finding:
     return Finding("", False, cause="illegal", message=f"{given['op']}: {reason}.")
 
 
-def _grade_moe(given: Json, expected: Json, answer: Json) -> Finding:
+def _grade_floats(given: Json, expected: Json, answer: Json) -> Finding:
     """The first wrong tensor, at the lowest precision of the answer's."""
     floats = [array.dtype for array in answer.values() if not is_exact(array.dtype)]
     context = Context(lowest(map(precision_of, floats)).name, references=expected)
@@ -141,5 +141,6 @@ _GRADERS: dict[str, Callable[[Json, Json, Json], Finding]] = {
     "layout": _grade_locals,
     "reshard": _grade_locals,
     "routing": _grade_routing,
-    "moe": _grade_moe,
+    "moe": _grade_floats,
+    "gate": _grade_floats,
 }

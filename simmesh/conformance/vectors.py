@@ -8,13 +8,12 @@ from numpy.random import Generator
 
 from simmesh import moe, nn
 from simmesh.comm.processes import alone
-from simmesh.conformance.encoding import FORMAT, Json, encode
+from simmesh.conformance.encoding import FORMAT, Case, Json, encode, sixteenths
+from simmesh.conformance.gates import gate_cases
 from simmesh.formats.stored import Array
 from simmesh.layout import Layout, ProcessMesh, Shape
 from simmesh.tensor import Tensor
 from simmesh.tensor.placing import dtensor_from_local, reshard, shard_tensor
-
-Case = tuple[Json, Json]  # input, expected
 
 _MESH_SHAPES = [(2,), (3,), (4,), (2, 2), (2, 3), (2, 2, 2)]
 _SCORE_MARGIN = 0.25  # between a token's best scores, so that not even bf16 can flip a route
@@ -38,7 +37,9 @@ def make_vectors(seed: int = 0, kinds: Collection[str] = ()) -> Json:
                     "expected": expected,
                 }
                 cases.append(encode(case))
-    return {"format": FORMAT, "seed": seed, "cases": cases}
+    # Without the newer kind, a program that knows only the first format can still read the file.
+    version = FORMAT if "gate" in chosen_kinds(kinds) else 1
+    return {"format": version, "seed": seed, "cases": cases}
 
 
 def chosen_kinds(kinds: Collection[str]) -> Collection[str]:
@@ -121,8 +122,8 @@ def _routing(random: Generator) -> Iterator[Case]:
             },
             "random_routing": {
                 "topk_idx": ids,
-                "topk_value": _sixteenths(random, ids.shape),
-                "prob": np.abs(_sixteenths(random, (tokens,))),
+                "topk_value": sixteenths(random, ids.shape),
+                "prob": np.abs(sixteenths(random, (tokens,))),
                 "topk": 2,
             },
         }
@@ -130,25 +131,20 @@ def _routing(random: Generator) -> Iterator[Case]:
             yield {"op": op, "args": args}, {"output": getattr(moe, op)(**args)}
 
 
-def _sixteenths(random: Generator, shape: Shape) -> Array:
-    """Values that every floating dtype down to bf16 holds exactly."""
-    return (random.integers(-16, 17, shape) / 16).astype(np.float32)
-
-
 def _moe_layers(random: Generator) -> Iterator[Case]:
     for tokens, experts, top_k in [(8, 4, 1), (12, 4, 2), (3, 8, 2), (24, 6, 3)]:
         width, inner = 8, 12
-        gate = _sixteenths(random, (width, experts))
-        candidates = _sixteenths(random, (200 * tokens, width))
+        gate = sixteenths(random, (width, experts))
+        candidates = sixteenths(random, (200 * tokens, width))
         best = np.sort(candidates @ gate)[:, -top_k - 1 :]
         x = candidates[np.argsort(np.diff(best).min(axis=1) < _SCORE_MARGIN, stable=True)[:tokens]]
         given = {
             "top_k": top_k,
             "x": x,
             "gate": gate,
-            "up": _sixteenths(random, (experts, width, inner)),
-            "down": _sixteenths(random, (experts, inner, width)),
-            "dy": _sixteenths(random, x.shape),
+            "up": sixteenths(random, (experts, width, inner)),
+            "down": sixteenths(random, (experts, inner, width)),
+            "dy": sixteenths(random, x.shape),
         }
         yield given, _run_moe(given)
 
@@ -188,4 +184,5 @@ KINDS: dict[str, Callable[[Generator], Iterator[Case]]] = {
     "reshard": _reshards,
     "routing": _routing,
     "moe": _moe_layers,
+    "gate": gate_cases,
 }

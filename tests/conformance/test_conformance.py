@@ -12,6 +12,8 @@ from simmesh.conformance import grade_answers, make_vectors
 from simmesh.conformance.encoding import decode, encode
 from simmesh.layout import ProcessMesh, as_placements
 from tests.compare.cases import BF16, cut
+from tests.moe.test_router import route_by_loop
+from tests.support import ROOT
 
 pytestmark = pytest.mark.one_process
 
@@ -154,6 +156,49 @@ def test_moe_answers_are_graded_at_their_own_precision(cases, grade):
     assert grade(exact, "moe") == {"moe-1": "narrowed", "moe-2": "scaled"}
 
 
+def gate_by_loop(given, logits):
+    names = ("score", "renormalize", "scale", "n_group", "topk_group", "group_best")
+    options = {name: given[name] for name in names}
+    return route_by_loop(logits, given["bias"], given["top_k"], **options)
+
+
+def test_the_gate_answers_against_a_loop_and_its_derivative(cases):
+    random = np.random.default_rng(0)
+    for name, given in of_kind(cases, "gate").items():
+        expected, logits = cases[name]["expected"], given["logits"].astype(float)
+        weights, load, balance, z_loss = gate_by_loop(given, logits)
+        bias = given["bias"] + given["bias_update_rate"] * np.sign(load.mean() - load)
+        found = {"weights": weights, "balance_loss": balance, "z_loss": z_loss, "new_bias": bias}
+        for key, value in found.items():
+            np.testing.assert_allclose(value, expected[key], atol=1e-12)
+        direction = random.normal(size=logits.shape)
+        weights, _, balance, z_loss = gate_by_loop(given, logits + 1e-30j * direction)
+        slope = ((weights * given["dw"]).sum() + balance + z_loss).imag * 1e30
+        assert slope == pytest.approx((expected["grad.logits"] * direction).sum(), rel=1e-10)
+        nudged = logits * random.uniform(1 - 2**-7, 1 + 2**-7, logits.shape)
+        np.testing.assert_array_equal(gate_by_loop(given, nudged)[0] > 0, expected["weights"] > 0)
+
+
+def test_a_gate_that_ignores_its_groups_or_moves_its_bias_the_wrong_way_fails(cases, grade):
+    exact, given = of_kind(cases, "gate", "expected"), of_kind(cases, "gate")
+    answers = {n: {key: a.astype(BF16) for key, a in case.items()} for n, case in exact.items()}
+    assert grade(answers, "gate") == {}
+    unlimited = gate_by_loop(given["gate-0"] | {"topk_group": 4}, given["gate-0"]["logits"])
+    answers["gate-0"]["weights"] = unlimited[0]
+    answers["gate-1"]["new_bias"] = 2 * given["gate-1"]["bias"] - exact["gate-1"]["new_bias"]
+    assert set(grade(answers, "gate")) == {"gate-0", "gate-1"}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_vectors_of_each_format_still_grade(tmp_path, version):
+    path = ROOT / f"golden/vectors/format{version}.json"
+    vectors = json.loads(path.read_text())
+    answers = {case["id"]: case["expected"] for case in vectors["cases"]}
+    (tmp_path / "a").write_text(json.dumps({"format": version, "answers": answers}))
+    assert vectors["format"] == version
+    assert [finding.ok for finding in grade_answers(path, tmp_path / "a")] == [True] * len(answers)
+
+
 def test_the_command(exported, tmp_path, capsys):
     answers = {case["id"]: case["expected"] for case in json.loads(exported.read_text())["cases"]}
     del answers["moe-0"]
@@ -172,7 +217,7 @@ def answer_with(output):
     ("text", "complaint"),
     [
         ('{"format": 1, "answ', "truncated"),
-        ('{"format": 2}', "upgrade"),
+        ('{"format": 3}', "upgrade"),
         ("[]", "expected an object"),
         ('{"format": 1, "answers": {}}', "answers none"),
         ('{"format": 1, "seed": 9, "answers": {}}', "seed 9"),
