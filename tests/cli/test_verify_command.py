@@ -37,6 +37,21 @@ def test_capacities_really_drop_tokens(run, name):
     assert status == 0 and 0 < sum(load["drops"]) < sum(load["tokens"])
 
 
+def test_a_dims_name_means_the_same_in_capitals(run):
+    def memory(mesh):
+        out = run("verify", "moe-topk", "--steps", 1, "--mesh", mesh, "--json")[1]
+        return json.loads(out)["scenarios"][0]["memory"]
+
+    assert memory("EP=2,MP=2,dp=1") == memory("ep=2,mp=2,dp=1") != memory("ep=2,x=2,dp=1")
+
+
+def test_deepseek_runs_on_every_dim_at_once(run):
+    flags = "--mesh dp=2,ep=2,tp=2,pp=2,cp=2 --sequence-parallel --micro-batches 2 --steps 2 --json"
+    status, out, _ = run("verify", "deepseek", *flags.split())
+    (scenario,) = json.loads(out)["scenarios"]
+    assert status == 0 and len(scenario["routing"]) == 2 and scenario["not_compared"] == []
+
+
 def test_the_examples(run):
     status, out, _ = run("verify", ROOT / "examples/megatron_mlp.py", "moe-naive", "--steps", 1)
     assert status == 0 and "parallel equals replicated in 2 scenarios" in out and "dropped" in out

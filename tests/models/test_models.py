@@ -1,16 +1,13 @@
-import json
-import shutil
+"""The plans: against the one-rank run, and against the textbook's traffic."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import simmesh as sm
-from simmesh.cli.main import main
-from simmesh.formats import read_tensors, write_safetensors
 from simmesh.models import (
+    CausalLMLoss,
     Llama,
     LlamaConfig,
     causal_lm_loss,
@@ -19,62 +16,32 @@ from simmesh.models import (
     valid_tokens,
 )
 from simmesh.testing import meshes
-from tests.support import ROOT, calls
+from tests.support import calls
 
-MODELS = ROOT / "golden/models"
-
-
-def load(path):
-    return {name: tensor.load() for name, tensor in read_tensors(path).tensors.items()}
-
-
-def verify_folder(folder, flags, dump, inputs):
-    return main(
-        ["verify", str(folder), *flags.split(), "--inputs", str(inputs), "--dump", str(dump)]
-    )
-
-
-@pytest.mark.one_process
-@pytest.mark.parametrize(
-    ("name", "flags"),
-    [
-        ("llama", "--mesh dp=1"),
-        ("llama", "--mesh dp=2,mp=2,pp=2"),
-        ("llama", "--mesh mp=4,dp=3 --sequence-parallel --sharding-level 3"),
-        ("llama_b", "--mesh pp=2 --micro-batches 3"),
-        ("llama_b", "--mesh mp=3"),
-        ("llama_b", "--mesh pp=2,dp=2,mp=4 --sequence-parallel --sharding-level 2"),
-        ("mixtral", "--mesh ep=4"),
-        ("mixtral", "--mesh dp=3,mp=2 --sharding-level 1"),
-        ("mixtral", "--mesh dp=2,mp=2,pp=2,ep=2 --sequence-parallel --sharding-level 3"),
-    ],
-)
-def test_logits_loss_and_gradients_are_those_of_transformers(tmp_path, name, flags):
-    recorded = MODELS / name / "expected.safetensors"
-    assert verify_folder(MODELS / name, flags, tmp_path, recorded) == 0
-    expected, reference = load(recorded), load(tmp_path / "reference.safetensors")
-    del expected["input_ids"]
-    for key, array in expected.items():
-        assert np.linalg.norm(reference[key] - array) <= 1e-4 * np.linalg.norm(array), key
-    # The ranks' own pieces, straight against transformers.
-    report = sm.check(
-        recorded,
-        tmp_path / "ranks",
-        layout=tmp_path / "layout.toml",
-        tolerance=1e-4,
-        ignore=["input_ids"],
-    )
-    assert report.ok and {finding.name for finding in report.tensors} == set(expected)
+ATTENTIONS = [
+    {},
+    {"kv_lora_rank": 3, "q_lora_rank": 2, "qk_nope_head_dim": 1, "v_head_dim": 3},
+    {"qk_norm": "whole", "clip_qkv": 1.0, "sliding_window": 2},
+    {"qk_norm": "head", "rope_interleave": True, "lm_head_bias": True},
+    {"positions": "learned"},
+]
+ROUTERS = [
+    {"router_aux_loss_coef": 0.1},
+    {
+        "router": {"score": "sigmoid", "selection_bias": True, "balance_loss": "sequence"},
+        "router_aux_loss_coef": 0.1,
+        "router_z_loss_coef": 0.1,
+        "n_shared_experts": 1,
+    },
+    {},
+]
 
 
 @st.composite
 def jobs(draw):
     experts = draw(st.booleans())
-    mesh = draw(
-        meshes(
-            max_size=12, dim_names=draw(st.permutations(["dp", "mp", "pp", "ep"][: 3 + experts]))
-        )
-    )
+    names = ["dp", draw(st.sampled_from(["mp", "tp"])), "pp", "cp", "ep"][: 4 + experts]
+    mesh = draw(meshes(max_size=12, dim_names=draw(st.permutations(names))))
     config = LlamaConfig(
         vocab_size=7,
         hidden_size=4,
@@ -82,12 +49,13 @@ def jobs(draw):
         num_hidden_layers=mesh.get_dim_size("pp"),
         num_key_value_heads=2,
         head_dim=2,
-        positions=draw(st.sampled_from(["rotary", "learned"])),
         max_position_embeddings=3,
         attention_bias=draw(st.booleans()),
         tie_word_embeddings=draw(st.booleans()),
         num_local_experts=max(2, mesh.get_dim_size("ep")) if experts else 0,
         dtype="float64",
+        **draw(st.sampled_from(ATTENTIONS)),
+        **draw(st.sampled_from(ROUTERS)),
     )
     return (
         mesh,
@@ -113,7 +81,8 @@ def test_three_adamw_steps_equal_the_single_rank_run(job):
         optimizer = sm.optim.AdamW(
             rate, model.parameters(), grad_clip=sm.optim.ClipGradByGlobalNorm(0.5)
         )
-        return sm.Scenario(model, optimizer, batches, causal_lm_loss)
+        update = sm.moe.update_selection_biases
+        return sm.Scenario(model, optimizer, batches, causal_lm_loss, after_step=update)
 
     def parallel(mesh):
         scenario = plain(mesh)
@@ -124,10 +93,12 @@ def test_three_adamw_steps_equal_the_single_rank_run(job):
         else:
             sm.parallelize(scenario.model, scenario.optimizer, mesh, plan)
         data_dims = [name for name in mesh.dim_names if name in ("dp", "ep")]
-        loader = sm.shard_dataloader(batches, mesh, shard_dims=data_dims)
-        return sm.Scenario(
-            scenario.model, scenario.optimizer, loader, causal_lm_loss, micro_batches, valid_tokens
-        )
+        scenario.batches = sm.shard_dataloader(batches, mesh, shard_dims=data_dims)
+        scenario.micro_batches, scenario.weight = micro_batches, valid_tokens
+        if config.num_local_experts and config.router_aux_loss_coef:
+            parts = CausalLMLoss()
+            scenario.loss, scenario.batch_loss = parts.tokens, parts.routers
+        return scenario
 
     report = sm.verify(parallel, mesh, reference=plain)
     assert report.ok, report.first
@@ -169,43 +140,23 @@ def test_stage_2_reduce_scatters_every_gradient():
     assert calls(log) == [("reduce_scatter", "dp")] * len(model.parameters())
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return shutil.copytree(MODELS / "mixtral", tmp_path / "model")
+def test_context_parallelism_gathers_keys_and_values_and_nothing_else():
+    model, mesh = Llama(LlamaConfig(num_hidden_layers=1)), "cp=2,tp=2"
+    sm.parallelize(model, None, mesh, llama_config(model, mesh, sequence_parallel=True))
+    between_layers = []
+    model.model.layers[0].register_forward_post_hook(lambda _, args, y: between_layers.append(y))
+    with sm.trace() as forward:
+        logits = model(np.zeros((3, 8), int))
+    assert {block.shape for block in between_layers[0].locals().values()} == {(3, 2, 32)}
+    assert str(logits.placements) == "S1,S2"
+    assert [kind for kind, dim in calls(forward) if dim == "cp"] == ["all_gather"] * 2
+    with sm.trace() as backward:
+        logits.leaf_gradients(np.ones(logits.shape))
+    assert [kind for kind, dim in calls(backward) if dim == "cp"] == ["reduce_scatter"] * 2
 
 
-@pytest.mark.one_process
-def test_a_bfloat16_checkpoint_in_several_files(folder):
-    tensors = {
-        k: v.astype(ml_dtypes.bfloat16) for k, v in load(folder / "model.safetensors").items()
-    }
-    (folder / "model.safetensors").unlink()
-    files = {name: f"model-{n % 2}.safetensors" for n, name in enumerate(tensors)}
-    for file in set(files.values()):
-        write_safetensors(folder / file, {k: v for k, v in tensors.items() if files[k] == file})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    weight = sm.load_pretrained(folder).model.layers[1].mlp.experts[3].down_proj.weight.numpy()
-    stored = tensors["model.layers.1.block_sparse_moe.experts.3.w2.weight"]
-    np.testing.assert_array_equal(weight, stored.T.astype(np.float32), strict=True)
-
-
-@pytest.mark.one_process
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"model_type": "gpt2"}, "architecture gpt2"),
-        ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 9}}, "rope scaling"),
-        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
-        ({"num_hidden_layers": 1}, "has no use for"),
-        ({"tie_word_embeddings": True}, "lm_head.weight"),
-        ({"intermediate_size": 25}, "needs floats of shape (25, 32)"),
-        ({"rms_norm_eps": "1e-5"}, "must give rms_norm_eps as a number"),
-        ({"vocab_size": None}, "must give vocab_size"),
-    ],
-)
-def test_what_is_not_implemented_is_refused(folder, capsys, change, message):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | change))
-    assert verify_folder(folder, "", folder / "dump", folder / "expected.safetensors") == 2
-    assert message in capsys.readouterr().err
+def test_valid_tokens_are_counted_by_a_traced_all_reduce():
+    labels = sm.shard_tensor(next_token_labels(np.ones((3, 5), int)), "dp=2", "S0")
+    with sm.trace() as log:
+        assert valid_tokens((None, labels)) == 12
+    assert calls(log) == [("all_reduce", "dp")]
