@@ -21,6 +21,7 @@ from simmesh.tensor import context, random
 from simmesh.tensor.tensor import Tensor
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PATIENCE = 100
 
 
 class Rank:
@@ -31,7 +32,7 @@ class Rank:
     ) -> None:
         self.work, self.mesh, self.position = work, mesh, position
         self.number = mesh.ranks[position]
-        self.users = users  # shared by this process's ranks: who gave each leaf a gradient
+        self.users = users  # shared by this process's ranks: who has changed each tensor
         self.steps: list[Step] = []  # since the scheduler last asked
         self.requests: dict[int, Request] = {}  # those that have not met, by their number
         self.awaited: Request | None = None
@@ -39,7 +40,7 @@ class Rank:
         self.result: Any = None
         self.error: BaseException | None = None
         self._posted = 0
-        self._stopped = False
+        self._unwinding = 0  # how often it has been told to stop
         self._scheduler = getcurrent()
         self._greenlet = greenlet(self._main)
         self._greenlet.gr_context = contextvars.copy_context()
@@ -52,8 +53,11 @@ class Rank:
         except (GreenletExit, KeyboardInterrupt):
             raise
         except BaseException as error:
-            self.error = error
-            self.steps.append(Failed(*portable(error)))
+            if isinstance(error, SystemExit) and not error.code:
+                self.steps.append(Finished())  # it ends this rank, and the others go on
+            else:
+                self.error = error
+                self.steps.append(Failed(*portable(error)))
 
     def resume(self) -> list[Step]:
         """Run until the function waits, returns or raises, and say what it did."""
@@ -64,7 +68,7 @@ class Rank:
     def stop(self) -> None:
         """Unwind the function, so that its `finally` and `with` blocks end."""
         if self._greenlet:
-            self._stopped = True
+            self._unwinding = 1
             with suppress(GreenletExit):
                 self._enter(self._greenlet.throw)
 
@@ -89,7 +93,10 @@ class Rank:
         return request
 
     def wait(self, request: Request, source: str | None = None) -> None:
-        if self._stopped:
+        if self._unwinding:
+            self._unwinding += 1
+            if self._unwinding > _PATIENCE:  # it catches everything and tries again: leave it
+                self._scheduler.switch()
             raise GreenletExit
         self.steps.append(Wait(request.operation, source or request.operation.source))
         if request.meeting is None:
@@ -101,9 +108,9 @@ class Rank:
         for leaf in leaves:
             if (other := self.users.setdefault(leaf, self.number)) != self.number:
                 raise ValueError(
-                    f"backward() of ranks {other} and {self.number} reaches one {leaf}, which was "
-                    "made outside the rank program. Each rank needs its own parameters: make "
-                    "them inside the function, or take a copy.deepcopy of the model there"
+                    f"ranks {other} and {self.number} both change one {leaf} or its gradient, and "
+                    "it was made outside the rank program. Each rank needs its own parameters: "
+                    "make them inside the function, or take a copy.deepcopy of the model there"
                 )
 
     def group(self, call: str, dim: str | int | None) -> tuple[range, str | None]:

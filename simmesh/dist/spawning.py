@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import io
 import pickle
+import random
+import warnings
 from collections.abc import Callable
 from types import NoneType
 from typing import Any
+
+import numpy as np
 
 from simmesh.comm.blocks import every_rank
 from simmesh.comm.processes import world
@@ -40,10 +44,22 @@ def spawn(fn: Callable[[], Any], mesh: ProcessMesh | str) -> Results:
     mesh, name = as_mesh(mesh), f"spawn({getattr(fn, '__name__', 'fn')})"
     travels = world().size > 1
     program = Program(name, lambda _: _pickled(fn(), name) if travels else fn(), mesh)
+    before = _global_generators()
     found = share((name,), every_rank(mesh), program.run())
+    if len(program.ranks) > 1 and _global_generators() != before:
+        warnings.warn(
+            f"{name} used the global state of np.random or random, which the ranks of a process "
+            "share, as real ranks do not. Give each its own: np.random.default_rng(seed)",
+            stacklevel=2,
+        )
     results = Results(zip(mesh.ranks, map(pickle.loads, found) if travels else found, strict=True))
     results.timeline = program.timeline
     return results
+
+
+def _global_generators() -> tuple[object, ...]:
+    """To swap these at every collective would double the time of a large program."""
+    return pickle.dumps(np.random.get_state(legacy=False)), random.getstate()  # noqa: NPY002
 
 
 class _WithoutTape(pickle.Pickler):

@@ -1,4 +1,6 @@
+import contextlib
 import pickle
+import sys
 import traceback
 
 import numpy as np
@@ -145,6 +147,24 @@ def test_a_rank_that_raises_gives_its_own_traceback_and_the_others_unwind():
     assert "raise KeyError(dist.get_rank())" in told
     assert sorted(unwound) == list(range(sm.process_index(), 4, sm.process_count()))
     assert sm.spawn(lambda: dist.all_reduce(1), "x=4")[3] == 4
+
+
+def test_a_rank_that_exits_does_not_end_the_script():
+    assert "Rank 1 is absent" in report(
+        lambda: sys.exit() if dist.get_rank() else dist.barrier(), "x=2"
+    )
+    assert sm.spawn(lambda: dist.get_rank() or sys.exit(0), "x=2") == {0: None, 1: 1}
+    with pytest.raises(SystemExit, match="3"):
+        sm.spawn(lambda: sys.exit(3), "x=2")
+
+
+def test_a_rank_that_retries_for_ever_does_not_hang():
+    def stubborn():
+        while True:
+            with contextlib.suppress(BaseException):
+                return dist.recv(1 - dist.get_rank())
+
+    assert "cycle: 0 -> 1 -> 0" in report(stubborn, "x=2")
 
 
 def test_the_error_can_go_to_another_process():

@@ -1,5 +1,7 @@
 import copy
 import json
+import random
+import warnings
 
 import numpy as np
 import pytest
@@ -95,6 +97,15 @@ def test_each_rank_has_its_own_copy_of_the_random_stream():
     for rank in range(3):
         sm.seed(rank)
         assert found[rank] == (first, draw())
+
+
+@pytest.mark.parametrize("draw", [np.random.rand, random.random])
+def test_a_generator_that_ranks_share_is_warned_of(draw):
+    with pytest.warns(UserWarning, match="default_rng"):
+        sm.spawn(draw, "x=8")
+    with warnings.catch_warnings(action="error"):
+        sm.spawn(draw, "x=1")
+        sm.spawn(lambda: np.random.default_rng(0).random(), "x=8")
 
 
 def test_shift_and_all_to_all_have_the_true_gradients():
