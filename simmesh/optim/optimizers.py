@@ -13,10 +13,11 @@ from simmesh.comm.device import Array
 from simmesh.comm.reductions import is_narrow
 from simmesh.optim.groups import Group, Parameters, by_parameter
 from simmesh.optim.schedules import LRScheduler, current
+from simmesh.tensor import context
 from simmesh.tensor.autograd import no_grad
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.redistribute import redistribute
-from simmesh.tensor.tensor import Tensor
+from simmesh.tensor.tensor import Tensor, as_tensor
 
 Pairs = list[tuple[Tensor, Tensor]]
 Clip = Callable[[Pairs], Pairs]
@@ -63,8 +64,9 @@ class Optimizer:
         self.parameters = list(self._groups)  # a tied parameter is updated once
         if not self.get_lr() >= 0:
             raise ValueError(f"the learning rate is {learning_rate}, but must be 0 or more")
-        loose = [p.value.blocks.arrays[0] for p in self.parameters if p.process_mesh is None]
-        require_same_everywhere("the optimizer", loose)
+        if context.current().rank is None:  # a rank's own parameters may differ
+            loose = [p.value.blocks.arrays[0] for p in self.parameters if p.process_mesh is None]
+            require_same_everywhere("the optimizer", loose)
         self.state: dict[Tensor, dict[str, Tensor]] = {}
 
     def get_lr(self, parameter: Tensor | None = None) -> float:
@@ -78,7 +80,8 @@ class Optimizer:
 
     def step(self) -> None:
         """Update every parameter that has a gradient. The gradients are left unclipped."""
-        pairs = [(p, p.grad) for p in self.parameters if p.requires_grad and p.grad is not None]
+        trained = [p for p in self.parameters if p.requires_grad and p.grad is not None]
+        pairs = [(p, as_tensor(p.grad)) for p in trained]  # a program may have put an array there
         with no_grad():
             for parameter, grad in self._clipped(pairs):
                 stored, weight = parameter.value, self._weight(parameter)

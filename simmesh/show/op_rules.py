@@ -18,6 +18,7 @@ _BUILT_ON = {
     "expand_dims": "reshape",
     "linear": "matmul",
     "mean": "sum",
+    "sort": "argsort",
     "split": "slice",
     "squeeze": "reshape",
     "stack": "concatenate",
@@ -29,6 +30,7 @@ _SHAPES: dict[str, tuple[Shape, ...]] = {
     "matmul": ((8, 6), (6, 4)),
     "batched_matmul": ((2, 8, 6), (2, 6, 4)),
     "concatenate": ((8, 6), (8, 6)),
+    "einsum": ((8, 6), (6, 4)),
     "reshape": ((8, 6), (8, 2, 3)),
     "take": ((8, 6), (4,)),
     "take_along_axis": ((8, 6), (8, 2)),
@@ -91,7 +93,8 @@ def rule_table(name: str, shapes: Sequence[Shape] = (), axis: int | None = None)
 
 
 def _find(name: str) -> Op:
-    importlib.import_module("simmesh.moe")  # it declares ops of its own
+    for package in ("simmesh.moe", "simmesh.tensor.numpy_api"):  # they declare ops of their own
+        importlib.import_module(package)
     if op := OPS.get(name) or OPS.get(_BUILT_ON.get(name, "")):
         return op
     raise ValueError(
@@ -127,7 +130,7 @@ def _call(
     if op.name == "take":
         shapes = (*shapes, (first[axis],))  # the indices that each rank holds
     known = {"axis": axis, "axes": (axis,), "keepdims": False, "k": 1, "picked": range(1)}
-    known |= {"start": 0, "stop": 1, "of": 2}
+    known |= {"start": 0, "stop": 1, "of": 2, "subscripts": "mk,kn->mn"}
     return shapes, {key: value for key, value in known.items() if key in wanted}
 
 

@@ -49,6 +49,13 @@ def no_grad() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def enable_grad() -> Iterator[None]:
+    """Ops in the block are recorded, even under `no_grad` or in a PyLayer's backward."""
+    with context.using(grad_enabled=True):
+        yield
+
+
 def backpropagate(seeds: Iterable[tuple[Tensor, DistArray]]) -> dict[Tensor, DistArray]:
     """The gradient of every leaf that the seeds reach, in the order in which it was reached."""
     # A tensor without a mesh may be used on several, so its gradient is summed on each first.

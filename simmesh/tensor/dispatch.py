@@ -40,7 +40,7 @@ class Op:
     kernel: Kernel
     gradients: Sequence[Kernel | None] | Callable[[int], Kernel]
     signature: str | Callable[..., Signature]
-    linear: rules.Groups | None = ()  # groups of operands; None for all of them together
+    linear: rules.Groups | Callable[[int], rules.Groups] = ()  # or from the number of operands
     reduce_type: str = "sum"  # how a factor that the result lacks is reduced
     dtype: Callable[..., np.dtype] | None = None  # by default the kernel is tried on tiny arrays
     sized: bool = False  # the kernel is also passed the shape of its result's block
@@ -85,7 +85,7 @@ class Op:
         return resolve(self.signature(*shapes, **settings), shapes)
 
     def linear_groups(self, n_operands: int) -> rules.Groups:
-        return [range(n_operands)] if self.linear is None else self.linear
+        return self.linear(n_operands) if callable(self.linear) else self.linear
 
     def gradient(self, operand: int) -> Kernel | None:
         if callable(self.gradients):
@@ -156,7 +156,8 @@ def _result(
     narrow = {dtype for dtype in dtypes if is_narrow(dtype)}
     stand_ins = [np.dtype(np.float16) if dtype in narrow else dtype for dtype in dtypes]
     tiny = [np.ones((1,) * len(shape), d) for shape, d in zip(shapes, stand_ins, strict=True)]
-    dtype = op.kernel(*tiny, **dict(settings)).dtype
+    with np.errstate(all="ignore"):
+        dtype = op.kernel(*tiny, **dict(settings)).dtype
     if narrow and dtype == np.float16:
         dtype = narrow.pop() if len(narrow) == 1 else np.dtype(np.float32)
     return factors, dtype

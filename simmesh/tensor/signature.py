@@ -55,6 +55,11 @@ def letters(ndim: int, replace: dict[int, str] | None = None) -> str:
     return "".join((replace or {}).get(axis, ascii_letters[axis]) for axis in range(ndim))
 
 
+def along(shape: Shape, axis: int, **_: object) -> Signature:
+    """That of an op which keeps the shape, and needs one axis whole."""
+    return Signature("{0}->{0}".format(letters(len(shape))), whole=ascii_letters[axis])
+
+
 def resolve(signature: Signature, shapes: tuple[Shape, ...]) -> Factors:
     """Name every axis's factor, check the lengths, and find the result's shape."""
     left, right = signature.text.split("->")

@@ -1,8 +1,8 @@
-"""Tensor: a DistArray that takes part in autograd, with NumPy's operators."""
+"""Tensor: a DistArray that takes part in autograd. Its operators are in methods.py."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -11,29 +11,20 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from simmesh.comm.device import Array, is_on_gpu
+from simmesh.comm.processes import process_index
 from simmesh.comm.reductions import is_float
-from simmesh.layout import NO_MESH, Layout, Placements, ProcessMesh, Shape
+from simmesh.comm.transport import look_at_all
+from simmesh.layout import NO_MESH, Layout, LayoutError, Placements, ProcessMesh, Shape
 from simmesh.layout.drawable import Drawable
-from simmesh.tensor import autograd, context, numpy_functions
+from simmesh.tensor import autograd, context
 from simmesh.tensor.distarray import DistArray
+from simmesh.tensor.methods import ArrayMethods
 from simmesh.tensor.redistribute import redistribute
-
-Axis = int | Sequence[int] | None
 
 _unnamed = count()
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        if other is None or isinstance(other, str):
-            return NotImplemented  # type: ignore[no-any-return]
-        operands = (other, self) if reflected else (self, other)
-        return getattr(elementwise, name)(*as_operands(*operands))  # type: ignore[no-any-return]
-
-    return method
-
-
-class Tensor(Drawable):
+class Tensor(ArrayMethods, Drawable):
     """A global array, spread over a mesh. Make one with `shard_tensor` or `to_tensor`."""
 
     requires_grad = False
@@ -102,6 +93,33 @@ class Tensor(Drawable):
     def item(self) -> Any:
         return self.numpy().item()
 
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def tobytes(self) -> bytes:
+        return self.numpy().tobytes()
+
+    def _local_value(self) -> Tensor:
+        """Paddle's name for one's own block. It has no mesh, and no gradient flows back.
+
+        It is that of the running rank in a rank program. Elsewhere it is that of the rank
+        `process_index()`, or of the mesh's first if that is not in it.
+        """
+        position, blocks = self._own_position(), self.value.blocks
+        if self.process_mesh and not context.current().rank:
+            (blocks,) = look_at_all(("_local_value() of", self.value), [blocks])
+        return Tensor(DistArray.without_mesh(blocks.at(position)))
+
+    @property
+    def _local_shape(self) -> list[int]:
+        return list(self.value.layout.shape_at(self._own_position()))
+
+    def _own_position(self) -> int:
+        rank, positions = context.current().rank, self.value.mesh.positions
+        if rank and self.process_mesh and rank.number not in positions:
+            raise LayoutError(f"rank {rank.number} holds no block of {self}")
+        return positions.get(rank.number if rank else process_index(), 0)
+
     def __float__(self) -> float:
         return float(self.item())
 
@@ -111,16 +129,21 @@ class Tensor(Drawable):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(f"only a 0-d tensor of integers is an index, not {self}")
+        return int(self)
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
+
     def __bool__(self) -> bool:
         return bool(self.numpy())
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if self.requires_grad and context.current().grad_enabled:
             raise TypeError(f"NumPy would lose the gradient of {self}: use sm's ops, or .numpy()")
-        return np.asarray(numpy_functions.as_numpy(self.value), dtype)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return numpy_functions.call(function, args, kwargs)
+        return np.asarray(self.value.numpy(), dtype)
 
     # Autograd.
 
@@ -192,97 +215,13 @@ class Tensor(Drawable):
 
     def set_value(self, value: Any) -> None:
         """Give this tensor another global array. It keeps its layout, dtype and identity."""
+        if rank := context.current().rank:
+            rank.own([self])
         new = as_tensor(value).value
         if new.shape != self.shape:
             raise ValueError(f"cannot give {self} a value of shape {new.shape}")
         new = redistribute(new, self.value.layout)
         self.value = new.astype(self.dtype).on_device(self.value.on_gpu)
-
-    # Ops, spelled as in NumPy.
-
-    __array_ufunc__ = None  # makes `array + tensor` come here
-    __hash__ = object.__hash__
-
-    __add__, __radd__ = _operator("ADD"), _operator("ADD", True)
-    __sub__, __rsub__ = _operator("SUBTRACT"), _operator("SUBTRACT", True)
-    __mul__, __rmul__ = _operator("MULTIPLY"), _operator("MULTIPLY", True)
-    __truediv__, __rtruediv__ = _operator("DIVIDE"), _operator("DIVIDE", True)
-    __floordiv__, __rfloordiv__ = _operator("FLOOR_DIVIDE"), _operator("FLOOR_DIVIDE", True)
-    __mod__, __rmod__ = _operator("REMAINDER"), _operator("REMAINDER", True)
-    __rpow__ = _operator("POWER", True)
-    __and__, __rand__ = _operator("AND"), _operator("AND", True)
-    __or__, __ror__ = _operator("OR"), _operator("OR", True)
-    __xor__, __rxor__ = _operator("XOR"), _operator("XOR", True)
-    __lt__, __le__ = _operator("LESS"), _operator("LESS_EQUAL")
-    __gt__, __ge__ = _operator("LESS", True), _operator("LESS_EQUAL", True)
-    __eq__, __ne__ = _operator("EQUAL"), _operator("NOT_EQUAL")  # type: ignore[assignment]
-
-    def __pow__(self, exponent: Any) -> Tensor:
-        return elementwise.power(self, exponent)
-
-    def __pos__(self) -> Tensor:
-        return self
-
-    def __neg__(self) -> Tensor:
-        return elementwise.NEGATIVE(self)
-
-    def __abs__(self) -> Tensor:
-        return elementwise.ABS(self)
-
-    def __invert__(self) -> Tensor:
-        return elementwise.INVERT(self)
-
-    def __matmul__(self, other: Any) -> Tensor:
-        return products.matmul(self, other)
-
-    def __rmatmul__(self, other: Any) -> Tensor:
-        return products.matmul(other, self)
-
-    def __getitem__(self, key: Any) -> Tensor:
-        return indexing.index(self, key)
-
-    def __len__(self) -> int:
-        if not self.ndim:
-            raise TypeError("a 0-d tensor has no length")
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return map(self.__getitem__, range(len(self)))
-
-    def astype(self, dtype: DTypeLike) -> Tensor:
-        wanted = as_dtype(dtype)
-        return self if wanted == self.dtype else elementwise.CAST(self, dtype=wanted)
-
-    def sum(self, axis: Axis = None, keepdims: bool = False) -> Tensor:
-        return reducing.sum(self, axis, keepdims)
-
-    def mean(self, axis: Axis = None, keepdims: bool = False) -> Tensor:
-        return reducing.mean(self, axis, keepdims)
-
-    def max(self, axis: Axis = None, keepdims: bool = False) -> Tensor:
-        return reducing.extreme(reducing.MAX, self, axis, keepdims)
-
-    def min(self, axis: Axis = None, keepdims: bool = False) -> Tensor:
-        return reducing.extreme(reducing.MIN, self, axis, keepdims)
-
-    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
-        return reducing.argmax(self, axis, keepdims)
-
-    def reshape(self, *shape: Any) -> Tensor:
-        return shaping.reshape(self, shape[0] if len(shape) == 1 else shape)
-
-    def transpose(self, *axes: Any) -> Tensor:
-        return shaping.transpose(self, axes[0] if len(axes) == 1 else axes or None)
-
-    def swapaxes(self, first: int, second: int) -> Tensor:
-        return shaping.swapaxes(self, first, second)
-
-    def squeeze(self, axis: Axis = None) -> Tensor:
-        return shaping.squeeze(self, axis)
-
-    @property
-    def T(self) -> Tensor:
-        return self.transpose()
 
 
 def as_dtype(dtype: DTypeLike) -> np.dtype:
@@ -292,11 +231,15 @@ def as_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(dtype)
 
 
+class NotNumbers(ValueError):
+    """Data that no tensor can hold, such as text."""
+
+
 def as_array(data: Any) -> Array:
     """A NumPy or CuPy array of numbers. It may be the caller's own, so copy it to keep it."""
     array = data if is_on_gpu(data) else np.asarray(data)
     if array.dtype.kind not in "biufc" and not is_float(array.dtype):
-        raise ValueError(f"a tensor holds numbers or booleans, not data of dtype {array.dtype}")
+        raise NotNumbers(f"a tensor holds numbers or booleans, not data of dtype {array.dtype}")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
@@ -333,7 +276,3 @@ def derive(
             if is_float(result.dtype):
                 result.come_from(node, n)
     return results
-
-
-# The ops are written in terms of Tensor, and its methods in terms of them.
-from simmesh.tensor.ops import elementwise, indexing, products, reducing, shaping  # noqa: E402

@@ -147,6 +147,65 @@ def mask(draw):
     return [shape, shape[: len(shape) - draw(st.integers(0, len(shape)))]], {}
 
 
+@st.composite
+def filled_axis(draw):
+    shape = draw(shapes(1, FILLED))
+    return [shape], {"axis": draw(axis_of(shape))}
+
+
+@st.composite
+def einsum(draw):
+    lengths = {letter: draw(LENGTH) for letter in "ijk"}
+    terms = draw(st.lists(st.text("ijk", max_size=3), min_size=1, max_size=3))
+    used = draw(st.permutations(sorted(set("".join(terms)))))
+    result = "".join(used[: draw(st.integers(0, len(used)))])
+    operands = [tuple(lengths[letter] for letter in term) for term in terms]
+    return operands, {"subscripts": f"{','.join(terms)}->{result}"}
+
+
+def numpys(names):
+    return [getattr(np, name) for name in names.split()]
+
+
+ANYWHERE = numpys("""
+    positive conjugate reciprocal cbrt exp2 expm1 sin cos arctan sinh cosh arcsinh deg2rad radians
+    rad2deg degrees fabs floor ceil trunc rint sign round isnan signbit
+""")
+BELOW_ONE = numpys("log2 log10 log1p tan arcsin arccos arctanh")
+OF_TWO = numpys("hypot arctan2 logaddexp logaddexp2 fmax fmin copysign heaviside greater")
+REDUCTIONS = numpys("var std prod ptp average nansum nanmean nanmax nanmin")
+
+
+def _of_one(xp, x):
+    unit = abs(x) / 3
+    results = [f(x) for f in ANYWHERE] + [f(unit) for f in BELOW_ONE]
+    return np.stack([*results, np.arccosh(unit + 1), np.ldexp(x, 2)])
+
+
+def _of_two(xp, x, y):
+    rest = np.fmod(x, y + 2.5), np.float_power(abs(x), y), np.clip(x, y, 1)
+    return np.stack([*(f(x, y) for f in OF_TWO), *rest])
+
+
+def _reduced(xp, x, axis, keepdims):
+    results = [f(x, axis=axis, keepdims=keepdims) for f in (*REDUCTIONS, np.linalg.vector_norm)]
+    return np.stack(results + [f(x > 0, axis, keepdims=keepdims) for f in (np.any, np.all)])
+
+
+def _scanned(xp, x, axis, n):
+    order = np.argsort(x, axis)
+    picked = np.take_along_axis(x, np.flip(order, axis), axis)
+    return np.stack([x.cumsum(axis), x.cumprod(axis), np.sort(x, axis), picked, order])
+
+
+def _rearranged(xp, x, axis):
+    only = np.arange(x.ndim) == axis % x.ndim
+    parts = [np.pad(x, np.outer(only, (2, 1)), mode) for mode in ("constant", "reflect")]
+    parts += [np.roll(x, 2, axis), np.flip(x, axis), x.repeat(2, axis), np.tile(x, 1 + only)]
+    stretched = np.broadcast_to(x.sum(axis, keepdims=True), x.shape)
+    return np.concatenate([*parts, np.full_like(x, 3) * stretched], axis)
+
+
 ONE, TWO = broadcasting(1), broadcasting(2)
 
 OP_CASES = {
@@ -193,7 +252,22 @@ OP_CASES = {
     "array index": (array_index(), lambda xp, x, key: x[key]),
     "lookup": (lookup(), lambda xp, x, at: x[(at * 7).astype(np.int32) % len(x)]),
     "mask": (mask(), lambda xp, x, m: x[m > 0]),
+    # NumPy's own functions, a stack of them at a time. The cotangent weighs each differently.
+    "ufuncs of one": (ONE, _of_one),
+    "ufuncs of two": (TWO, _of_two),
+    "shifts": (ONE, lambda xp, x: (x * 64).astype(np.int32) << 2 >> 1),
+    "reductions": (reduction(FILLED), _reduced),
+    "scans": (along_axis(), _scanned),
+    "rearranging": (filled_axis(), _rearranged),
+    "einsum": (einsum(), lambda xp, *xs, subscripts: np.einsum(subscripts, *xs)),
 }
+
+
+def values(shapes, rng):
+    """Distinct odd multiples of 1/1024 in (-2, 2): clear of kinks, and exact as sums of terms."""
+    sizes = [math.prod(shape) for shape in shapes]
+    pool = (2 * rng.choice(np.r_[-1024:-128, 128:1024], sum(sizes), replace=False) + 1) / 1024
+    return [a.reshape(s) for a, s in zip(np.split(pool, np.cumsum(sizes)), shapes, strict=False)]
 
 
 @st.composite
@@ -201,22 +275,16 @@ def placed(draw, name):
     """An op's case on a mesh, with placements for each operand and for the cotangent."""
     operands, arguments = draw(OP_CASES[name][0])
     mesh, rng = draw(meshes(max_size=6)), np.random.default_rng(draw(st.integers(0, 99)))
-    sizes = [int(np.prod(shape)) for shape in operands]
-    # Distinct odd multiples of 1/1024 in (-2, 2): clear of kinks, and exact as sums of terms.
-    pool = (2 * rng.choice(np.r_[-1024:-128, 128:1024], sum(sizes), replace=False) + 1) / 1024
-    arrays = [
-        a.reshape(s) for a, s in zip(np.split(pool, np.cumsum(sizes)), operands, strict=False)
-    ]
-    expected = np.asarray(OP_CASES[name][1](NUMPY, *arrays, **arguments))
+    arrays, expression = values(operands, rng), partial(OP_CASES[name][1], **arguments)
+    expected = np.asarray(expression(NUMPY, *arrays))
     kinds = draw(st.sampled_from([("sum",), ("sum", "avg", "max", "min", "prod")]))
     layouts = [draw(placements(mesh, a.ndim, kinds)) for a in (*arrays, expected)]
-    return name, arrays, mesh, layouts, arguments
+    return expression, arrays, mesh, layouts
 
 
 def check_op(case, xp=np):
     """The result equals NumPy's, and each gradient agrees with finite differences of NumPy's."""
-    name, arrays, mesh, (*layouts, cotangent_layout), arguments = case
-    expression = partial(OP_CASES[name][1], **arguments)
+    expression, arrays, mesh, (*layouts, cotangent_layout) = case
     pairs = enumerate(zip(arrays, layouts, strict=True))
     tensors = [distribute(a, mesh, layout, True, seed, xp) for seed, (a, layout) in pairs]
     result, expected = expression(sm, *tensors), np.asarray(expression(NUMPY, *arrays))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import simmesh as sm
 from simmesh.tensor.dispatch import Op
+from simmesh.tensor.ops.ufuncs import BY_UFUNC
 from simmesh.testing import cases
 from tests.support import calls, distribute, put_together
 from tests.tensor.op_cases import OP_CASES, check_op, placed
@@ -28,15 +29,17 @@ def test_the_cases_reach_every_declared_op(monkeypatch):
     )
     mesh, x = sm.ProcessMesh([0, 1]), np.arange(1, 5) / 8
     arguments = {"axis": 0, "n": 2, "parts": 2, "shape": (2, 2), "axes": None, "key": slice(1)}
+    arguments["subscripts"] = "i"
     for strategy, expression in OP_CASES.values():
         operands, given = find(strategy, lambda _: True, settings=settings(phases=[Phase.generate]))
         own = {key: arguments.get(key, False) for key in given}
         for placement in ("S0", "S0/2"):
             expression(sm, *[sm.shard_tensor(x, mesh, placement)] * len(operands), **own)
-    check_op(("matmul", [x[None, None], x[None, :, None]], mesh, [[sm.Shard(0)]] * 3, {}))
+    sm.matmul(x[None, None], x[None, :, None])
     # The routing ops have their own tests, against a loop over tokens.
     modules = [m for name, m in sys.modules.items() if name.startswith("simmesh.tensor.")]
-    declared = {op.name for m in modules for op in vars(m).values() if isinstance(op, Op)}
+    found = [*(thing for m in modules for thing in vars(m).values()), *BY_UFUNC.values()]
+    declared = {op.name for op in found if isinstance(op, Op)}
     assert declared - reached == set()
 
 

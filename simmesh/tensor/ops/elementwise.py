@@ -6,11 +6,12 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from simmesh.comm.device import Array, beside, to_host
 from simmesh.comm.reductions import is_narrow
 from simmesh.tensor.dispatch import Op
-from simmesh.tensor.tensor import Tensor, as_operands, as_tensor
+from simmesh.tensor.tensor import Tensor, as_dtype, as_operands, as_tensor
 
 ONE, TWO, THREE = "...->...", "...,...->...", "...,...,...->..."
 
@@ -21,6 +22,11 @@ def _unchanged(g: Array, *_: Array, **__: Any) -> Array:
 
 def _negated(g: Array, *_: Array) -> Array:
     return -g
+
+
+def flat(g: Array, *_: Array, **__: Any) -> Array:
+    """The gradient of a staircase."""
+    return np.zeros_like(g)
 
 
 def _sigmoid(x: Array) -> Array:
@@ -58,7 +64,8 @@ def _if_chosen(g: Array, out: Array, mine: Array, other: Array) -> Array:
     return np.where(mine == other, g / 2, g * (mine == out))
 
 
-def _order(x: Array, y: Array) -> Array:
+def larger(x: Array, y: Array) -> Array:
+    """1 where it is x, and -1 where it is y."""
     return 1 * (x > y) - (x < y)
 
 
@@ -104,9 +111,9 @@ RELU = Op(
 SIGMOID = Op("sigmoid", _sigmoid, (lambda g, out, x: g * out * (1 - out),), ONE)
 SILU = Op("silu", lambda x: x * _sigmoid(x), (_silu_gradient,), ONE)
 GELU = Op("gelu", lambda x: x * _normal_cdf(x), (_gelu_gradient,), ONE)
-_EITHER = (_if_chosen, lambda g, out, x, y: _if_chosen(g, out, y, x))
-MAXIMUM = Op("maximum", np.maximum, _EITHER, TWO, branch=_order)
-MINIMUM = Op("minimum", np.minimum, _EITHER, TWO, branch=_order)
+EITHER = (_if_chosen, lambda g, out, x, y: _if_chosen(g, out, y, x))
+MAXIMUM = Op("maximum", np.maximum, EITHER, TWO, branch=larger)
+MINIMUM = Op("minimum", np.minimum, EITHER, TWO, branch=larger)
 REMAINDER = Op(
     "remainder",
     np.remainder,
@@ -114,13 +121,7 @@ REMAINDER = Op(
     TWO,
     branch=np.floor_divide,
 )
-FLOOR_DIVIDE = Op(
-    "floor_divide",
-    np.floor_divide,
-    (lambda g, *_: np.zeros_like(g),) * 2,
-    TWO,
-    branch=np.floor_divide,
-)
+FLOOR_DIVIDE = Op("floor_divide", np.floor_divide, (flat, flat), TWO, branch=np.floor_divide)
 CAST = Op(
     "astype", lambda x, dtype: x.astype(dtype), (_unchanged,), ONE, dtype=lambda _, dtype: dtype
 )
@@ -132,7 +133,18 @@ NOT_EQUAL = Op("not_equal", np.not_equal, (), TWO)
 AND = Op("and", np.bitwise_and, (), TWO)
 OR = Op("or", np.bitwise_or, (), TWO)
 XOR = Op("xor", np.bitwise_xor, (), TWO)
+LEFT_SHIFT = Op("left_shift", np.left_shift, (), TWO)
+RIGHT_SHIFT = Op("right_shift", np.right_shift, (), TWO)
 INVERT = Op("invert", np.invert, (), ONE)
+
+
+def binary(op: Op, x: Any, y: Any) -> Tensor:
+    return op(*as_operands(x, y))
+
+
+def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    wanted = as_dtype(dtype)
+    return x if wanted == x.dtype else CAST(x, dtype=wanted)
 
 
 def widened(x: Tensor) -> Tensor:

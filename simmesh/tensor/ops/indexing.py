@@ -38,13 +38,13 @@ def _placed(g: Array, x: Array, key: tuple[Any, ...]) -> Array:
     return grad
 
 
-def _with_length(shape: Shape, axis: int, length: int) -> Shape:
+def with_length(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
 def _slice_signature(shape: Shape, axis: int, picked: range) -> Signature:
     term = letters(len(shape), {axis: "_"})
-    return Signature(f"{term}->{term}", shape=_with_length(shape, axis, len(picked)))
+    return Signature(f"{term}->{term}", shape=with_length(shape, axis, len(picked)))
 
 
 def _sections(x: Array, axis: int, start: int, stop: int, of: int) -> tuple[Any, ...]:
@@ -53,7 +53,7 @@ def _sections(x: Array, axis: int, start: int, stop: int, of: int) -> tuple[Any,
 
 
 def _sections_signature(shape: Shape, axis: int, start: int, stop: int, of: int) -> Signature:
-    result = _with_length(shape, axis, shape[axis] // of * (stop - start))
+    result = with_length(shape, axis, shape[axis] // of * (stop - start))
     return Signature("{0}->{0}".format(letters(len(shape))), shape=result, recut=(of, stop - start))
 
 
@@ -75,7 +75,7 @@ def _take_gradient(g: Array, out: Array, x: Array, ids: Array, held: Array, axis
     grad = np.zeros_like(x)
     if len(held):
         at, found = _find(ids.ravel(), held)
-        rows = g.reshape(_with_length(x.shape, axis, ids.size))
+        rows = g.reshape(with_length(x.shape, axis, ids.size))
         add_at(grad, _at(axis, at[found]), rows[_at(axis, found)])
     return grad
 

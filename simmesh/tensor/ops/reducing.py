@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
-from string import ascii_letters
 from typing import Any
 
 import numpy as np
@@ -15,20 +15,19 @@ from simmesh.comm.reductions import is_float, is_narrow
 from simmesh.layout import Shape
 from simmesh.tensor.dispatch import Op
 from simmesh.tensor.distarray import DistArray
+from simmesh.tensor.methods import Axis
+from simmesh.tensor.ops.elementwise import where
 from simmesh.tensor.ops.indexing import take_along_axis
-from simmesh.tensor.ops.shaping import first_dtype
+from simmesh.tensor.ops.shaping import expand_dims, first_dtype
+from simmesh.tensor.placing import reduced
 from simmesh.tensor.redistribute import redistribute
-from simmesh.tensor.signature import Signature, letters
-from simmesh.tensor.tensor import Axis, Tensor, as_tensor, derive
+from simmesh.tensor.signature import Signature, along, letters
+from simmesh.tensor.tensor import Tensor, as_tensor, derive
 
 
 def _reducing(shape: Shape, axes: tuple[int, ...], keepdims: bool) -> Signature:
     kept = letters(len(shape), dict.fromkeys(axes, "_" if keepdims else ""))
     return Signature(f"{letters(len(shape))}->{kept}")
-
-
-def _along(shape: Shape, axis: int) -> Signature:
-    return Signature("{0}->{0}".format(letters(len(shape))), whole=ascii_letters[axis])
 
 
 def _picking(shape: Shape, axis: int, k: int) -> Signature:
@@ -74,25 +73,32 @@ SUM = Op(
     _reducing,
     linear=[(0,)],
 )
+PROD = Op(
+    "prod",
+    lambda x, axes, keepdims: x.prod(axes, keepdims=keepdims),
+    (),
+    _reducing,
+    reduce_type="prod",
+)
 MAX = Op("max", partial(_extreme, "max"), (), _reducing, reduce_type="max", dtype=first_dtype)
 MIN = Op("min", partial(_extreme, "min"), (), _reducing, reduce_type="min", dtype=first_dtype)
 SOFTMAX = Op(
     "softmax",
     _softmax,
     (lambda g, out, x, axis: out * (g - (g * out).sum(axis, keepdims=True)),),
-    _along,
+    along,
 )
 TOP_INDICES = Op(
     "top_indices", _top_indices, (), _picking, dtype=lambda *_, **__: np.dtype(np.int64)
 )
 
 
-def _axes(x: Tensor, axis: Axis) -> tuple[int, ...]:
+def axes_of(x: Tensor, axis: Axis) -> tuple[int, ...]:
     return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
 
 
 def sum(x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
-    return SUM(x, axes=_axes(x, axis), keepdims=bool(keepdims))
+    return SUM(x, axes=axes_of(x, axis), keepdims=bool(keepdims))
 
 
 def mean(x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
@@ -100,34 +106,72 @@ def mean(x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
     if is_narrow(x.dtype):
         return mean(x.astype(np.float32), axis, keepdims).astype(x.dtype)
     x = x if is_float(x.dtype) or x.dtype.kind == "c" else x.astype(np.float64)
-    return sum(x, axis, keepdims) / math.prod(x.shape[a] for a in _axes(x, axis))
+    return sum(x, axis, keepdims) / math.prod(x.shape[a] for a in axes_of(x, axis))
 
 
-def extreme(op: Op, x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
+def prod(x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
+    axes, plain = axes_of(x, axis), reduced(x.detach())
+
+    def product_of_the_others(_: Tensor) -> Tensor:
+        is_zero = plain == 0
+        nonzero = where(is_zero, 1, plain)
+        another_is_zero = is_zero.sum(axes, True) > is_zero
+        return where(another_is_zero, 0, PROD(nonzero, axes=axes, keepdims=True) / nonzero)
+
+    return _with_slopes(PROD, x, plain, axes, keepdims, product_of_the_others)
+
+
+def max(x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
+    return _peak(MAX, x, axis, keepdims)
+
+
+def min(x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
+    return _peak(MIN, x, axis, keepdims)
+
+
+def _peak(op: Op, x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
     """The max or min. Elements that tie for it share its gradient equally."""
-    axes = _axes(x, axis)
+    axes, plain = axes_of(x, axis), x.detach()
     if not all(x.shape[a] for a in axes):
         raise ValueError(f"{x} has no elements along axis {axis} to take the {op.name} of")
-    plain = x.detach()
-    peak = op(plain, axes=axes, keepdims=bool(keepdims)).value
+
+    def shares(peak: Tensor) -> Tensor:
+        hit = (plain == peak).astype(x.dtype)
+        return hit / hit.sum(axes, keepdims=True)
+
+    return _with_slopes(op, x, plain, axes, keepdims, shares)
+
+
+def _with_slopes(
+    op: Op,
+    x: Tensor,
+    plain: Tensor,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    slopes: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """A reduction whose gradient needs the other ranks' elements, and so is composed of ops.
+
+    `plain` is `x`, detached. `slopes(result)` is the result's derivative by each element.
+    """
+    found = op(plain, axes=axes, keepdims=bool(keepdims)).value
     if not x.requires_grad:
-        return Tensor(peak)
-    peak = redistribute(peak, peak.layout.reduced())
-    kept = [1 if a in axes else length for a, length in enumerate(x.shape)]
+        return Tensor(found)
+    found = redistribute(found, found.layout.reduced())
 
     def backward(grad: DistArray) -> list[DistArray]:
-        hit = (plain == Tensor(peak).reshape(kept)).astype(x.dtype)
-        return [(Tensor(grad).reshape(kept) * hit / hit.sum(axes, keepdims=True)).value]
+        g, result = (expand_dims(Tensor(v), () if keepdims else axes) for v in (grad, found))
+        return [(g * slopes(result)).value]
 
-    return derive([peak], [x], backward)[0]
+    return derive([found], [x], backward)[0]
 
 
 def argmax(x: Tensor, axis: int | None, keepdims: bool) -> Tensor:
-    if axis is None:
-        return argmax(x.reshape(-1), 0, False).reshape((1,) * x.ndim if keepdims else ())
+    if axis is None or not x.ndim:
+        return argmax(x.reshape(-1), axis or 0, False).reshape((1,) * x.ndim if keepdims else ())
     axis = normalize_axis_index(axis, x.ndim)
     if not x.shape[axis]:
-        raise ValueError(f"{x} has no elements along axis {axis} to take the argmax of")
+        raise ValueError(f"{x} has no elements along axis {axis} to pick an index from")
     found = TOP_INDICES(x, axis=axis, k=1)
     return found if keepdims else found.squeeze(axis)
 

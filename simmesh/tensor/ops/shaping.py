@@ -15,8 +15,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from simmesh.comm.device import Array
 from simmesh.layout import Shape
 from simmesh.tensor.dispatch import Op
-from simmesh.tensor.signature import Signature, letters
-from simmesh.tensor.tensor import Axis, Tensor, as_tensor
+from simmesh.tensor.methods import Axis
+from simmesh.tensor.signature import Signature, along, letters
+from simmesh.tensor.tensor import Tensor, as_tensor
 
 
 def first_dtype(dtype: np.dtype, *_: np.dtype, **__: Any) -> np.dtype:
@@ -28,8 +29,13 @@ def outline(shape: Shape) -> np.ndarray:
     return np.empty(shape, dtype=[])
 
 
-def _reshape_signature(old: Shape, shape: Shape) -> Signature:
-    """Axes that start at the same offset share a factor; the rules check that pieces line up."""
+def _reshape_signature(old: Shape, shape: Shape, text: str = "") -> Signature:
+    """Axes that start at the same offset share a factor; the rules check that pieces line up.
+
+    Shapes cannot tell one axis of length 1 from the next, so a caller that can gives the `text`.
+    """
+    if text:
+        return Signature(text, shape=shape)
     before, after = ["_"] * len(old), ["_"] * len(shape)
     i = j = 0
     while i < len(old) and j < len(shape):
@@ -59,8 +65,8 @@ def _concatenate_gradient(n: int, g: Array, out: Array, *xs: Array, axis: int) -
 
 RESHAPE = Op(
     "reshape",
-    lambda x, local_shape, shape: x.reshape(local_shape),
-    (lambda g, out, x, shape: g.reshape(x.shape),),
+    lambda x, local_shape, **_: x.reshape(local_shape),
+    (lambda g, out, x, **_: g.reshape(x.shape),),
     _reshape_signature,
     linear=[(0,)],
     dtype=first_dtype,
@@ -81,13 +87,17 @@ CONCATENATE = Op(
     lambda *xs, axis: np.concatenate(xs, axis),
     lambda n: partial(_concatenate_gradient, n),
     _concatenate_signature,
-    linear=None,
+    linear=lambda count: [range(count)],
     dtype=lambda *dtypes, axis: reduce(np.promote_types, dtypes),
 )
 
 
-def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
+def reshape(x: Tensor, shape: int | Sequence[int], order: str = "C") -> Tensor:
     wanted = tuple(shape) if np.iterable(shape) else (shape,)
+    if order == "F":
+        return reshape(x.T, wanted[::-1]).T
+    if order not in ("C", "A"):
+        raise ValueError(f'the order is {order!r}, but must be "C" or "F"')
     return RESHAPE(x, shape=_resolved(x.shape, wanted))
 
 
@@ -113,14 +123,24 @@ def swapaxes(x: Tensor, first: int, second: int) -> Tensor:
 def squeeze(x: Any, axis: Axis = None) -> Tensor:
     """`x` without axes of length 1: those in `axis`, or all."""
     tensor = as_tensor(x)
-    axes = tuple(axis) if isinstance(axis, Sequence) else axis
-    return reshape(tensor, outline(tensor.shape).squeeze(axes).shape)
+    ones = [n for n, length in enumerate(tensor.shape) if length == 1]
+    axes = normalize_axis_tuple(ones if axis is None else axis, tensor.ndim)
+    before, after = _with_and_without(tensor.ndim, axes)
+    return RESHAPE(
+        tensor, shape=outline(tensor.shape).squeeze(axes).shape, text=f"{before}->{after}"
+    )
 
 
 def expand_dims(x: Any, axis: int | Sequence[int]) -> Tensor:
     """`x` with a new axis of length 1 at each place in `axis`."""
     tensor = as_tensor(x)
-    return reshape(tensor, np.expand_dims(outline(tensor.shape), axis).shape)
+    shape = np.expand_dims(outline(tensor.shape), axis).shape
+    after, before = _with_and_without(len(shape), normalize_axis_tuple(axis, len(shape)))
+    return RESHAPE(tensor, shape=shape, text=f"{before}->{after}")
+
+
+def _with_and_without(ndim: int, axes: tuple[int, ...]) -> tuple[str, str]:
+    return letters(ndim, dict.fromkeys(axes, "_")), letters(ndim, dict.fromkeys(axes, ""))
 
 
 def concatenate(tensors: Sequence[Any], axis: int | None = 0) -> Tensor:
@@ -198,11 +218,11 @@ GATHER_AXIS = Op(
     "gather_axis",
     lambda x, axis: x,
     (lambda g, out, x, axis: g,),
-    lambda shape, axis: Signature("{0}->{0}".format(letters(len(shape))), ascii_letters[axis]),
+    along,
     linear=[(0,)],
     dtype=first_dtype,
 )
 
 
 def whole_along(x: Tensor, axis: int) -> Tensor:
-    return GATHER_AXIS(x, axis=axis) if x.value.layout.splits[axis] else x
+    return GATHER_AXIS(x, axis=axis) if x.layout.splits[axis] else x
