@@ -162,7 +162,7 @@ def test_a_huge_tensor_on_1024_ranks_is_summarised_at_once(tmp_path):
         ("--shape 8,6 --mesh dp=2 S0 --svg .", "add a file name"),
         (f"--shape 8,6 --mesh dp=2 S0 --svg {__file__}/a.svg", "choose another path"),
         ("matmul", "--op matmul"),
-        ("--op matmull", "batched_matmul, concatenate"),
+        ("--op matmull", "batched_matmul, cbrt"),
         ("--op matmul --shape 2,3", "--shape 8,6 --shape 6,4"),
         ("--op matmul --shape 2,3 --shape 4,5", "both 3 and 4 long"),
         ("--op softmax --axis 2", "out of range"),
