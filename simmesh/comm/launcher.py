@@ -90,7 +90,7 @@ def start_mpi(wait: float) -> Any:
             f"loaded ({MPI.get_vendor()[0]}) sees {own.size}: launcher and library do not match. "
             "Use the mpirun that came with that library, or srun with --mpi"
         )
-    # pkl5 sends large arrays without a copy, and past the 2 GB that an MPI count can hold.
+    # pkl5 sends pickles past the 2 GB that an MPI count can hold.
     return pkl5.Intracomm(own)
 
 

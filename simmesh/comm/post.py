@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import os
+import pickle
 import sys
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn
+
+import numpy as np
+
+_CHUNK = 1 << 30  # bytes; an MPI count holds less than 2 GB
 
 
 class Post:
@@ -20,7 +25,21 @@ class Post:
         self.queues: list[deque[Any]] = [deque() for _ in range(mpi.size)]
 
     def send(self, process: int, message: Any) -> None:
-        self._sends.append(self._mpi.isend((self._mpi.rank, message), process))
+        """An envelope with the pickled message, and then the data of its arrays, uncopied."""
+        buffers: list[pickle.PickleBuffer] = []
+        pickled = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
+        arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+        envelope = self._mpi.rank, pickled, [len(array) for array in arrays]
+        self._sends.append(self._mpi.isend(envelope, process))
+        self._sends += [self._mpi.Isend(chunk, process) for chunk in _chunks(arrays)]
+
+    def _receive(self) -> None:
+        sender, pickled, sizes = self._mpi.recv()
+        # NumPy asks for huge pages, which fill several times as fast as mpi4py's own buffers.
+        arrays = [np.empty(size, np.uint8) for size in sizes]
+        for chunk in _chunks(arrays):
+            self._mpi.Recv(chunk, sender)
+        self.queues[sender].append(pickle.loads(pickled, buffers=arrays))
 
     def all_sent(self) -> bool:
         self._sends = [request for request in self._sends if not request.test()[0]]
@@ -31,8 +50,7 @@ class Post:
         start = time.monotonic()
         while True:
             while self._mpi.iprobe() or self._mpi.iprobe():  # the first may only let a message in
-                sender, message = self._mpi.recv()
-                self.queues[sender].append(message)
+                self._receive()
             if ready():
                 return True
             waited = time.monotonic() - start
@@ -48,3 +66,7 @@ class Post:
         time.sleep(0.2)  # the launcher drops output that it has not yet passed on
         self._mpi.Abort(1)
         raise SystemExit(1)
+
+
+def _chunks(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    return [a[start : start + _CHUNK] for a in arrays for start in range(0, len(a), _CHUNK)]

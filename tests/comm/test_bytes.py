@@ -9,20 +9,19 @@ from tests.support import launch
 pytestmark = pytest.mark.one_process
 
 JOB = """
-import json, pickle
+import json
 import numpy as np
 from mpi4py import MPI
 from mpi4py.util import pkl5
 import simmesh as sm
 
-sent, isend = [], pkl5.Intracomm.isend
+sent, Isend = [], pkl5.Intracomm.Isend
 
-def counting(comm, message, *args):
-    # Protocol 5 hands over the data of every array in the message, however deep it lies.
-    pickle.dumps(message, 5, buffer_callback=lambda data: sent.append(data.raw().nbytes))
-    return isend(comm, message, *args)
+def counting(comm, data, *args):
+    sent.append(data.nbytes)
+    return Isend(comm, data, *args)
 
-pkl5.Intracomm.isend = counting
+pkl5.Intracomm.Isend = counting
 found = {}
 
 def measure(name, work):
