@@ -91,6 +91,8 @@ def _absence(operation: Operation, waiting: int, absent: int) -> str:
 
 
 def _circular(ranks: Sequence[int], kinds: set[str]) -> str:
+    if len(ranks) == 1:
+        return f"Rank {ranks[0]} waits for itself. Give it another peer, or use isend or irecv."
     if kinds == {"send"}:
         fix = "A send waits for its recv: let one rank receive first, or use isend or shift."
     elif kinds == {"recv"}:

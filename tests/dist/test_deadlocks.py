@@ -91,7 +91,7 @@ def test_calls_that_do_not_fit(usual, odd, what):
         (lambda: dist.isend(X, 1).wait(), "from rank 0 is never received"),
         (lambda: dist.recv(1), "to rank 0 is never sent"),
         (lambda: dist.irecv(1), "to rank 0 is never sent"),
-        (lambda: dist.send(X, 0), "cycle: 0 -> 0"),
+        (lambda: dist.send(X, 0), "Rank 0 waits for itself"),
     ],
 )
 def test_a_message_without_its_other_end(call, cause):
