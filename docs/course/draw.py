@@ -1,5 +1,6 @@
 """Draw every picture of the docs again, with simmesh's own drawing code."""
 
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -7,10 +8,12 @@ import numpy as np
 import simmesh as sm
 from simmesh.layout import Layout
 from simmesh.show import layout_figures, run_figures, svg, tiles
+from simmesh.show.timeline_figure import timeline_figure
 from simmesh.tensor.rules import dual
 
 FOLDER = Path(__file__).parent / "pictures"
-DUMP = Path(__file__).resolve().parents[2] / "golden" / "dumps" / "sp_norm_grad_unreduced"
+ROOT = Path(__file__).resolve().parents[2]
+DUMP = ROOT / "golden" / "dumps" / "sp_norm_grad_unreduced"
 
 
 def explain(shape, mesh, *placements, dtype="float32"):
@@ -66,6 +69,34 @@ def zero():
     return svg.titled("What one of 4 ranks holds", svg.grid(rows, 12, 6, "<"), key)
 
 
+def pipeline():
+    step = runpy.run_path(str(ROOT / "examples" / "ranks" / "pipeline_1f1b.py"))["step"]
+    return timeline_figure(sm.spawn(step, "pp=3").timeline)
+
+
+def deadlock():
+    """The ring of lesson 8, as if it were saved in a file of its own."""
+    send = compile("sm.dist.send(np.ones((4, 5)), (sm.dist.get_rank() + 1) % 3)", "ring.py", "eval")
+    try:
+        sm.spawn(lambda: eval(send), "pp=3")
+    except sm.DeadlockError as error:
+        return timeline_figure(error.timeline)
+
+
+def ring_attention(tokens):
+    """The work of lesson 9's ring, where rank r holds `tokens[r]`."""
+
+    def ring():
+        rank = sm.dist.get_rank()
+        for hop in range(3):
+            if hop:
+                sm.dist.shift(0)
+            if pairs := np.greater_equal.outer(tokens[rank], tokens[rank - hop]).sum():
+                sm.dist.mark(str(pairs), pairs)
+
+    return timeline_figure(sm.spawn(ring, "cp=3").timeline)
+
+
 def error_map():
     report = sm.check(DUMP / "reference.pt", DUMP / "ranks", layout=DUMP / "layout.toml")
     return run_figures.error_map(report.tensors, report.mesh)
@@ -86,6 +117,10 @@ def pictures():
         "three_axes": explain((4, 6, 8), "dp=2,tp=3", "S0,S1"),
         "zero": zero(),
         "routing": routing(),
+        "pipeline": pipeline(),
+        "deadlock": deadlock(),
+        "contiguous": ring_attention(np.arange(12).reshape(3, 4)),
+        "zigzag": ring_attention([[0, 1, 10, 11], [2, 3, 8, 9], [4, 5, 6, 7]]),
         "error_map": error_map(),
     }
     return {f"{name}.svg": svg.document(f, name.replace("_", " ")) for name, f in figures.items()}

@@ -1,6 +1,5 @@
-"""The models that exercises 5 and 8 are about. There is nothing to change here."""
+"""The models that exercises 5 and 10 are about. There is nothing to change here."""
 
-import numpy as np
 
 import simmesh as sm
 
@@ -38,26 +37,3 @@ def reference_step(x, weights, record):
     grads = {f"grad.{name}": leaves[name].grad for name in ("down", "gate_up", "scale")}
     for name, tensor in {"projected": projected, "y": y, "loss": loss, **grads}.items():
         record(name, tensor.numpy())
-
-
-def run_ranks(steps, mesh):
-    """Run each rank's generator to its next `yield mesh_dim, term`, all-reduce, and go on."""
-    totals = dict.fromkeys(steps)
-    while True:
-        calls = {rank: _resume(step, totals[rank]) for rank, step in steps.items()}
-        dims = {dim for dim, _ in calls.values()}
-        if len(dims) > 1:
-            raise ValueError("the ranks call different collectives: a real job would hang here")
-        if (dim := dims.pop()) is None:
-            return
-        for group in mesh.groups(dim):
-            line = sm.ProcessMesh(group, [dim])
-            terms = sm.dtensor_from_local({r: np.asarray(calls[r][1]) for r in group}, line, "P")
-            totals |= sm.reshard(terms, line, "R").locals()
-
-
-def _resume(step, total):
-    try:
-        return step.send(total)
-    except StopIteration:
-        return None, None

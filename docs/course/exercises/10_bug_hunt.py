@@ -1,16 +1,18 @@
-"""Exercise 8. One rank's training step on the mesh dp=2,tp=3, by hand. It has three bugs.
+"""Exercise 10. One rank's training step on the mesh dp=2,tp=3, by hand. It has three bugs.
 
 `given.reference_step` is the single-device step, and is right. The grader dumps both runs and
 prints the `simmesh check` command for them. Mend the first mismatch, and go round again.
-
-`total = yield "tp", term` is an all-reduce (a sum) over tp. A step may send 7,000 bytes.
+A step may send 7,000 bytes.
 """
 
 import numpy as np
 
+from simmesh import dist
 
-def step(dp, tp, x, weights, record):
-    """dp and tp are this rank's place in the mesh. x and weights are whole: it cuts its own."""
+
+def step(x, weights, record):
+    """x and weights are whole: a rank cuts its own."""
+    dp, tp = dist.get_rank("dp"), dist.get_rank("tp")
     n_token, x = len(x), np.split(x, 2)[dp]
     scale, down = weights["scale"], np.split(weights["down"], 3)[tp]
     gate_up = np.split(weights["gate_up"], 3, axis=1)[tp]
@@ -19,9 +21,9 @@ def step(dp, tp, x, weights, record):
     record("projected", projected)
     gate, up = np.split(projected, 2, axis=1)
     hidden = np.tanh(gate) * up
-    y = yield "tp", hidden @ down
+    y = dist.all_reduce(hidden @ down, "tp")
     record("y", y)
-    loss = yield "dp", (y**2).sum() / n_token
+    loss = dist.all_reduce((y**2).sum() / n_token, "dp")
     record("loss", loss)
 
     dy = 2 * y / n_token
@@ -34,5 +36,5 @@ def step(dp, tp, x, weights, record):
         "scale": (dscaled * x).sum(0),
     }
     for name, grad in grads.items():
-        total = yield "dp", grad
+        total = dist.all_reduce(grad, "dp")
         record(f"grad.{name}", total / 2)

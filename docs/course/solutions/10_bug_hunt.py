@@ -2,9 +2,12 @@
 
 import numpy as np
 
+from simmesh import dist
 
-def step(dp, tp, x, weights, record):
-    """dp and tp are this rank's place in the mesh. x and weights are whole: it cuts its own."""
+
+def step(x, weights, record):
+    """x and weights are whole: a rank cuts its own."""
+    dp, tp = dist.get_rank("dp"), dist.get_rank("tp")
     n_token, x = len(x), np.split(x, 2)[dp]
     scale, down = weights["scale"], np.split(weights["down"], 3)[tp]
     # 1. A fused weight: this rank needs its third of the gate, and its third of up.
@@ -14,9 +17,9 @@ def step(dp, tp, x, weights, record):
     record("projected", projected)
     gate, up = np.split(projected, 2, axis=1)
     hidden = np.tanh(gate) * up
-    y = yield "tp", hidden @ down
+    y = dist.all_reduce(hidden @ down, "tp")
     record("y", y)
-    loss = yield "dp", (y**2).sum() / n_token
+    loss = dist.all_reduce((y**2).sum() / n_token, "dp")
     record("loss", loss)
 
     dy = 2 * y / n_token
@@ -29,7 +32,7 @@ def step(dp, tp, x, weights, record):
         "scale": (dscaled * x).sum(0),
     }
     # 2. Every tp rank used scale, so each has a term. To reduce dscaled would send far more.
-    grads["scale"] = yield "tp", grads["scale"]
+    grads["scale"] = dist.all_reduce(grads["scale"], "tp")
     for name, grad in grads.items():
-        total = yield "dp", grad
+        total = dist.all_reduce(grad, "dp")
         record(f"grad.{name}", total)  # 3. The loss is already a mean over all tokens.
