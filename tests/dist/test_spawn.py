@@ -1,4 +1,5 @@
 import copy
+import functools
 import json
 import random
 import warnings
@@ -144,6 +145,38 @@ def test_a_model_from_outside_is_copied_or_used_by_one_rank():
     assert sm.spawn(lambda: gradient(layers[dist.get_rank()]), "x=8")[7] == 2
     with pytest.raises(ValueError, match="Each rank needs its own parameters"):
         sm.spawn(lambda: gradient(layers[0]), "x=8")
+
+
+def test_ranks_may_not_overwrite_one_parameter():
+    weight = sm.to_tensor(X, requires_grad=True)
+    with pytest.raises(ValueError, match="Each rank needs its own parameters"):
+        sm.spawn(lambda: weight.set_value(X * dist.get_rank()), "x=8")
+
+
+@pytest.mark.parametrize("as_given", [lambda grad: grad, sm.Tensor.numpy])
+def test_data_parallel_training_equals_training_on_the_whole_batch(as_given):
+    data = np.random.default_rng(0).normal(size=(6, 3))
+
+    def train(rows, average):
+        model = sm.nn.Sequential(sm.nn.Linear(3, 4, dtype="float64"), sm.nn.Tanh())
+        optimizer = sm.optim.AdamW(0.1, model.parameters(), 0.8)
+        for _ in range(3):
+            (model(rows) ** 2).mean().backward()
+            for parameter in model.parameters():
+                parameter.grad = average(as_given(parameter.grad))
+            optimizer.step()
+            optimizer.clear_grad()
+        return model.parameters()[0].numpy()
+
+    average = functools.partial(dist.all_reduce, op="avg")
+    found = sm.spawn(lambda: train(np.split(data, 3)[dist.get_rank()], average), "dp=3")
+    np.testing.assert_allclose(found[2], train(data, lambda grad: grad))
+
+
+def test_a_rank_sees_its_own_block_of_a_sharded_tensor():
+    sharded = sm.shard_tensor(X, "x=2", "S1")
+    found = sm.spawn(lambda: dist.all_gather(sharded._local_value(), axis=1).numpy(), "x=2")
+    np.testing.assert_array_equal(found[1], X)
 
 
 def test_a_line_is_traced_once_and_as_a_reshard_is():
