@@ -198,20 +198,20 @@ def test_a_line_is_traced_once_and_as_a_reshard_is():
 
 
 BYTES = """
-import json, pickle
+import json
 import numpy as np
 from mpi4py import MPI
 from mpi4py.util import pkl5
 import simmesh as sm
 from simmesh.dist import *
 
-sent, original = [], pkl5.Intracomm.isend
+sent, original = [], pkl5.Intracomm.Isend
 
-def counting(comm, message, *args):
-    pickle.dumps(message, 5, buffer_callback=lambda data: sent.append(data.raw().nbytes))
-    return original(comm, message, *args)
+def counting(comm, data, *args):
+    sent.append(data.nbytes)
+    return original(comm, data, *args)
 
-pkl5.Intracomm.isend = counting
+pkl5.Intracomm.Isend = counting
 x, found = np.ones((7, 3)), {}
 for call in CALLS:
     for dim in (None, "a"):
