@@ -81,6 +81,7 @@ def _pytorch(folder: Path, metadata_files: Iterable[Path]) -> Checkpoint:
     writers = _numbered(folder, _TORCH_DATA)
     checkpoint = Checkpoint(folder, _size([*writers, *metadata_files]), set(writers.values()))
     budget, blob_entries = Budget(checkpoint.size), cache(_blob_entries)
+    budget.found_data(_size(writers))
     data_file, span_of = cache(partial(_data_file, folder)), cache(Span.of)
     for path in metadata_files:
         with reading(path):
@@ -179,6 +180,7 @@ def _paddle(folder: Path, metadata_file: Path) -> Checkpoint:
     writers = _numbered(folder, _PADDLE_DATA)
     checkpoint = Checkpoint(folder, _size([*writers, metadata_file]), set())
     budget, read = Budget(checkpoint.size), cache(lambda name: read_file(_data_file(folder, name)))
+    budget.found_data(_size(writers))
     with reading(metadata_file):
         metadata = unpickle(Span.of(metadata_file), budget).root.attributes
     boxes: dict[object, dict[str, Any]] = {}

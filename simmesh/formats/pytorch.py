@@ -61,6 +61,7 @@ def read_torch(files: Mapping[str, Member], budget: Budget, name: str = "") -> E
     if folder + "byteorder" in files and files[folder + "byteorder"].unpack().head(3) == b"big":
         raise DumpError(_BIG_ENDIAN)
     storages = {file.removeprefix(folder + "data/"): member for file, member in files.items()}
+    budget.found_data(files[pickled].archive.length - files[pickled].info.compress_size)
     root = unpickle(files[pickled].unpack(), budget).root
     return named_entries(root, TorchTensors(storages, budget), budget, name)
 

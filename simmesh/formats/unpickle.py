@@ -78,8 +78,8 @@ class Unpickled(NamedTuple):
 def unpickle(span: Span, budget: Budget) -> Unpickled:
     """The pickle at the start of `span`. Long bytes stay in the file, and become `Span`s."""
     with span.open() as file:
-        unpickler = _Unpickler(span, file)
-        root = unpickler.run(budget)
+        unpickler = _Unpickler(span, file, budget)
+        root = unpickler.run()
         return Unpickled(root, span.part(file.tell() - span.offset), unpickler.persistent_ids)
 
 
@@ -107,25 +107,26 @@ class _Unpickler(pickle._Unpickler):
     memo: Any
     pop_mark: Callable[[], list[Any]]
 
-    def __init__(self, span: Span, file: IO[bytes]) -> None:
+    def __init__(self, span: Span, file: IO[bytes], budget: Budget) -> None:
         super().__init__(file, encoding="latin1")
         self.span, self.file, self.read, self.readline = span, file, file.read, file.readline
-        self.stack, self.memo = [], []
+        self.stack, self.memo, self.budget = [], [], budget
         self.metastack: list[Any] = []
         self.persistent_ids: list[Any] = []
         self.append = self.stack.append
 
-    def run(self, budget: Budget) -> Any:
-        read, operations = self.read, _OPERATIONS
-        for done in range(budget.operations_left):
+    def run(self) -> Any:
+        read, operations, budget = self.read, _OPERATIONS, self.budget
+        while budget.operations_left > 0:
+            budget.operations_left -= 1
             code = read(1)
-            if code == pickle.STOP:
-                budget.operations_left -= done
+            if code in operations:
+                operations[code](self)
+            elif code == pickle.STOP:
                 return self.stack.pop()
-            if code not in operations:
+            else:
                 raise pickle.UnpicklingError(f"{code!r} is no operation" if code else "no end")
-            operations[code](self)
-        raise OPERATIONS.passed(budget.size)
+        raise OPERATIONS.passed(budget.data)
 
     def find_class(self, module: str, name: str) -> Inert:
         package = module[:100].partition(".")[0].replace("__builtin__", "builtins")
@@ -192,6 +193,7 @@ class _Unpickler(pickle._Unpickler):
         length = self.number(width)
         self.append(self.span.part(self.file.tell() - self.span.offset, length))
         self.file.seek(length, 1)
+        self.budget.found_data(length)
 
 
 _OPERATIONS: dict[bytes, Callable[[Any], object]] = {
@@ -216,3 +218,4 @@ _OPERATIONS: dict[bytes, Callable[[Any], object]] = {
     pickle.READONLY_BUFFER: lambda self: None,
     pickle.FRAME: lambda self: self.read(8),  # a frame would read ahead
 }
+del _OPERATIONS[pickle.STOP]

@@ -61,6 +61,6 @@ SLOW_FILES = {
     "endless marks": ("pickle operations", lambda: deflated(START + b"(" * 10**7 + b".")),
     "endless memo": ("pickle operations", lambda: deflated(START + b"N" + b"\x94" * 10**7 + b".")),
     "endless keys": ("pickle operations", lambda: deflated(START + b"}" + b"NNs" * 10**7 + b".")),
-    "many numbers": ("entries", lambda: pickle.dumps({str(n): 1.0 for n in range(10**6 + 1)}, 3)),
+    "many numbers": ("pickle operations", lambda: pickle.dumps(dict.fromkeys(range(10**6), 1.0))),
     "many values": ("values in its", lambda: safetensors_file('{"w":[' + "[]," * 10**7 + "[]]}")),
 }

@@ -30,6 +30,7 @@ def test_a_pickle_is_stopped_at_its_last_operation(tmp_path, monkeypatch):
     assert not loaded(written(tmp_path, deflated(START + b"]" * 900 + b".")))
     with pytest.raises(DumpError, match="pickle operations"):
         read_tensors(written(tmp_path, deflated(START + b"]" * 1100 + b".")))
+    assert len(loaded(written(tmp_path, pickle.dumps([np.ones(32) for _ in range(500)])))) == 500
 
 
 @pytest.mark.parametrize("key", [nested(20_000, 1), nested(60, 1, 2)], ids=["deep", "doubling"])
