@@ -17,7 +17,8 @@ CHECK = ["-m", "simmesh", "check", "reference.safetensors", "ranks", "--mesh"]
 def measure(arguments: list[str], folder: Path) -> tuple[float, float, int]:
     """CPU seconds, peak MB and the exit status."""
     quiet = subprocess.DEVNULL
-    variables = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    # With bytecode, as an installed package has.
+    variables = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
     process = subprocess.Popen(
         [sys.executable, *arguments], cwd=folder, env=variables, stdout=quiet, stderr=quiet
     )
@@ -60,9 +61,8 @@ def main() -> None:
         for past in sorted((folder / "past").iterdir()):
             seconds, megabytes, status = min(measure([*CHECK, "dp=1"], past) for _ in range(2))
             size = (past / "ranks/rank0.pt").stat().st_size
-            print(
-                f"{past.name:20}{size:>12,} bytes: exit {status}, {seconds:.2f} s, {megabytes:.0f} MB"
-            )
+            took = f"exit {status}, {seconds:.2f} s, {megabytes:.0f} MB"
+            print(f"{past.name:20}{size:>12,} bytes: {took}")
 
 
 if __name__ == "__main__":

@@ -49,16 +49,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _run(arguments: Sequence[str]) -> int:
+    args = _parse(arguments)
     try:
-        args = _parse(arguments)
         return int(args.run(args))
     except SystemExit as stop:
         # rich meets a closed pipe with sys.exit(1), which would read as a mismatch.
         if isinstance(stop.__context__, BrokenPipeError):
             raise stop.__context__ from None
-        if stop.code:
-            raise RuntimeError(f"something called sys.exit({stop.code!r})") from stop
-        raise
+        raise RuntimeError(f"something called sys.exit({stop.code!r})") from stop
     finally:
         sys.stdout.flush()
 
@@ -93,7 +91,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except Exception as error:  # Python's own status for it would be 1, a mismatch
+    except SystemExit:  # argparse's, after --help
+        raise
+    except BaseException as error:  # Python's own status for it would be 1, a mismatch
         if os.environ.get("SIMMESH_TRACEBACK"):
             sys.excepthook(type(error), error, error.__traceback__)
         if not launched_rank() if isinstance(error, LauncherError) else speaks:
@@ -116,23 +116,24 @@ def _drop_unwritable_output() -> None:
     """Python would try again as it ends, and then change the exit status."""
     for stream in (sys.stdout, sys.stderr):
         try:
-            stream.flush()
+            if not stream.closed:
+                stream.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _refuse(error: Exception, as_json: bool) -> None:
+def _refuse(error: BaseException, as_json: bool) -> None:
     text = "\n".join(map(printable, _explanation(error).split("\n")))
     origin = [note.splitlines()[0].rstrip(".:") for note in getattr(error, "__notes__", [])[:1]]
     text += "".join(f" ({note})" for note in origin if "process 0" not in note)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):  # a stream may be full, or closed
         print(f"simmesh: error: {text}", file=sys.stderr)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):
         if as_json:
             print(json.dumps({"format": 1, "ok": False, "error": text}))
 
 
-def _explanation(error: Exception) -> str:
+def _explanation(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     if isinstance(error, MemoryError):

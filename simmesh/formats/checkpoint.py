@@ -51,7 +51,7 @@ class Checkpoint:
 
     folder: Path
     size: int
-    writers: set[int]
+    writers: set[int] = field(default_factory=set)  # not those of files that an older save left
     pieces: dict[str, list[Piece]] = field(default_factory=dict)
     skipped: dict[str, Skipped] = field(default_factory=dict)
     has_shapes: bool = True  # of the whole tensors
@@ -61,6 +61,7 @@ class Checkpoint:
             self.skipped[name] = piece
         else:
             self.pieces.setdefault(name, []).append(piece)
+            self.writers.add(piece.chunk.rank)
 
     def add_whole(self, rank: int, entries: Entries) -> None:
         for name, entry in entries.items():

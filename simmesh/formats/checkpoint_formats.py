@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from simmesh.formats.checkpoint import Checkpoint, Piece
 from simmesh.formats.dtypes import file_dtype
-from simmesh.formats.files import read_file
+from simmesh.formats.files import read_file, signature_of
 from simmesh.formats.limits import NAME, Budget, parse_json, require_elements
 from simmesh.formats.pickled import read_pickle
 from simmesh.formats.pytorch import read_torch
@@ -25,6 +25,7 @@ from simmesh.formats.stored import (
     Skipped,
     Stored,
     checked_shape,
+    checked_text,
     reading,
 )
 from simmesh.formats.unpickle import Inert, unpickle
@@ -33,11 +34,11 @@ from simmesh.formats.unpickle import Inert, unpickle
 _TORCH_DATA, _TORCH_OWN_METADATA = r"__(\d+)_\d+\.distcp", r"__(\d+)\.metadata"
 _PADDLE_DATA = r"(\d+)_\d+\.(?:distcp|safetensors)"
 _HUGGING_FACE_DATA = r"shard-(\d+)-model-\d+-of-\d+\.safetensors"
-_MARKS = rf"(__)?\d*\.metadata|(__)?\d+_\d+\.distcp|{_HUGGING_FACE_DATA}"
+_MARKS = re.compile(rf"(__)?\d*\.metadata|(__)?\d+_\d+\.distcp|{_HUGGING_FACE_DATA}")
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return bool(_numbered(folder, _MARKS, group=0))
+    return any(_MARKS.fullmatch(path.name) and path.is_file() for path in folder.iterdir())
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
@@ -54,10 +55,10 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         raise DumpError("it has .distcp files but no .metadata: the save did not finish")
 
 
-def _numbered(folder: Path, pattern: str, group: int = 1) -> dict[Path, int]:
+def _numbered(folder: Path, pattern: str) -> dict[Path, int]:
     """The files with such a name, and the number in each."""
-    found = {path: re.fullmatch(pattern, path.name) for path in sorted(folder.iterdir())}
-    return {p: int(m[group]) if group else 0 for p, m in found.items() if m and p.is_file()}
+    matches = {path: re.fullmatch(pattern, path.name) for path in sorted(folder.iterdir())}
+    return {path: int(found[1]) for path, found in matches.items() if found and path.is_file()}
 
 
 def _size(paths: Iterable[Path]) -> int:
@@ -73,35 +74,33 @@ def _data_file(folder: Path, name: str) -> Path:
 
 def _name(key: Any) -> str:
     NAME.require(len(key))
-    return f"{key:s}"
+    return checked_text(key)
 
 
-def _pytorch(folder: Path, metadata_files: Iterable[Path]) -> Checkpoint:
-    """Each chunk, and each object that is no tensor, is a blob: a stretch of a rank's file."""
+def _metadata(path: Path, budget: Budget) -> dict[str, Any]:
+    with reading(path):
+        root: Inert = unpickle(Span.of(path), budget).root
+        return root.attributes
+
+
+class _Blob(NamedTuple):
+    """The stretch of a rank's file that holds a chunk, or an object that is no tensor."""
+
+    file: Path
+    span: Span
+
+
+def _pytorch(folder: Path, metadata_files: Collection[Path]) -> Checkpoint:
     writers = _numbered(folder, _TORCH_DATA)
-    checkpoint = Checkpoint(folder, _size([*writers, *metadata_files]), set(writers.values()))
+    checkpoint = Checkpoint(folder, _size([*writers, *metadata_files]))
     budget, blob_entries = Budget(checkpoint.size), cache(_blob_entries)
-    budget.found_data(_size(writers))
-    data_file, span_of = cache(partial(_data_file, folder)), cache(Span.of)
     for path in metadata_files:
-        with reading(path):
-            metadata = unpickle(Span.of(path), budget).root.attributes
-        blobs = {}
-        for key, place in metadata["storage_data"].items():
-            index, place = key.args.attributes, place.attributes
-            if place.get("transform_descriptors"):
-                raise DumpError("it was saved through an extension, such as zstd: save it without")
-            offset, length = checked_shape([place["offset"], place["length"]])
-            file = data_file(_name(place["relative_path"]))
-            with reading(file):
-                blob = span_of(file).part(offset, length)
-            start = None if index.get("offset") is None else _torch_size(index["offset"])
-            blobs[_name(index["fqn"]), start] = file, blob
+        metadata = _metadata(path, budget)
+        blobs = _blobs(folder, metadata["storage_data"])
         for name, entry in metadata["state_dict_metadata"].items():
             if entry.name != "torch.TensorStorageMetadata":
-                file, blob = blobs[_name(name), None]
-                with reading(file):
-                    checkpoint.add_whole(writers.get(file, 0), _object_entries(blob, budget, name))
+                blob = blobs[_name(name), None]
+                checkpoint.add_whole(writers.get(blob.file, 0), _object_entries(blob, budget, name))
                 continue
             fields = entry.attributes
             whole, dtype = _torch_size(fields["size"]), _torch_dtype(fields["properties"])
@@ -110,12 +109,28 @@ def _pytorch(folder: Path, metadata_files: Iterable[Path]) -> Checkpoint:
                 start, shape = _torch_size(box["offsets"]), _torch_size(box["sizes"])
                 if isinstance(dtype, Skipped):
                     checkpoint.add(name, dtype)
-                elif math.prod(shape) or not math.prod(whole):
-                    file, blob = blobs[_name(name), start]
-                    load = partial(_load_chunk, file, blob, name, blob_entries)
-                    chunk = Chunk(writers.get(file, 0), start, shape)
+                elif math.prod(shape) or not math.prod(whole):  # an empty chunk may have no blob
+                    blob = blobs[_name(name), start]
+                    load = partial(_load_chunk, blob, name, blob_entries)
+                    chunk = Chunk(writers.get(blob.file, 0), start, shape)
                     checkpoint.add(name, Piece(chunk, whole, dtype, load))
     return checkpoint
+
+
+def _blobs(folder: Path, places: dict[Inert, Inert]) -> dict[tuple[str, Shape | None], _Blob]:
+    """The blobs by their tensor's name and their chunk's start."""
+    data_file, span_of = cache(partial(_data_file, folder)), cache(Span.of)
+    blobs = {}
+    for key, value in places.items():
+        index, place = key.args.attributes, value.attributes
+        if place.get("transform_descriptors"):
+            raise DumpError("it was saved through an extension, such as zstd: save it without")
+        start = None if index.get("offset") is None else _torch_size(index["offset"])
+        file = data_file(_name(place["relative_path"]))
+        with reading(file):
+            span = span_of(file).part(*checked_shape([place["offset"], place["length"]]))
+        blobs[_name(index["fqn"]), start] = _Blob(file, span)
+    return blobs
 
 
 def _torch_size(size: Inert) -> Shape:
@@ -127,40 +142,44 @@ def _torch_dtype(properties: Inert) -> Any:
     return file_dtype(dtype.name.removeprefix("torch."))
 
 
-def _object_entries(blob: Span, budget: Budget, name: str) -> Entries:
+def _object_entries(blob: _Blob, budget: Budget, name: str) -> Entries:
     """What `torch.save` made of an object, such as a number or a tuple of tensors."""
-    if blob.head(4) == b"PK\x03\x04":
-        entries = read_torch(members(blob), budget, name)
-    elif blob.head(1) == b"\x80":
-        entries = read_pickle(blob, budget, name)
-    else:
-        entries = {name: Skipped("bytes that are no tensor")}
-    require_elements((e for e in entries.values() if isinstance(e, Stored)), budget.size)
+    with reading(blob.file):
+        kind = signature_of(blob.span)
+        if kind == "zip":
+            entries = read_torch(members(blob.span), budget, name)
+        elif kind == "pickle":
+            entries = read_pickle(blob.span, budget, name)
+        else:
+            entries = {name: Skipped("bytes that are no tensor")}
+        require_elements((e for e in entries.values() if isinstance(e, Stored)), budget.size)
     return entries
 
 
-def _blob_entries(source: Path, offset: int) -> Entries:
-    return read_safetensors(Span.of(source).part(offset)).entries
+def _blob_entries(file: Path, offset: int) -> Entries:
+    return read_safetensors(Span.of(file).part(offset)).entries
 
 
-def _load_chunk(file: Path, blob: Span, name: str, blob_entries: Any) -> Array:
+def _load_chunk(blob: _Blob, name: str, blob_entries: Callable[[Path, int], Entries]) -> Array:
     """A blob is a `torch.save` file, or else starts the safetensors file of all that rank's."""
+    file, span = blob
     with reading(file):
-        if blob.head(4) == b"PK\x03\x04":
-            tensor = read_torch(members(blob), Budget(blob.length))[UNNAMED]
+        if signature_of(span) == "zip":
+            tensor = read_torch(members(span), Budget(span.length))[UNNAMED]
         else:
-            tensor = blob_entries(file, blob.offset)[name]
+            tensor = blob_entries(file, span.offset)[name]
         if not isinstance(tensor, Stored):
             raise DumpError(f"a chunk of {name!r} is {tensor.why}")
-        require_elements([tensor], blob.length)
+        require_elements([tensor], span.length)
         return tensor.load()
 
 
 def _hugging_face(folder: Path, shards: dict[Path, int]) -> Checkpoint:
     """`HuggingFaceStorageWriter(save_distributed=True)`. It counts the ranks from 1."""
-    writers = {max(number - 1, 0) for number in shards.values()}
-    checkpoint = Checkpoint(folder, _size(shards), writers, has_shapes=False)
+    checkpoint = Checkpoint(folder, _size(shards), has_shapes=False)
     for path, number in shards.items():
+        rank = max(number - 1, 0)
+        checkpoint.writers.add(rank)
         with reading(path):
             span = Span.of(path)
             entries, _, metadata = read_safetensors(span)
@@ -170,7 +189,7 @@ def _hugging_face(folder: Path, shards: dict[Path, int]) -> Checkpoint:
                     checkpoint.add(name, entry)
                     continue
                 start = checked_shape(places[name]["saved_offsets"])
-                chunk = Chunk(max(number - 1, 0), start, entry.shape)
+                chunk = Chunk(rank, start, entry.shape)
                 checkpoint.add(name, Piece(chunk, None, entry.dtype, entry.load))
     return checkpoint
 
@@ -178,23 +197,18 @@ def _hugging_face(folder: Path, shards: dict[Path, int]) -> Checkpoint:
 def _paddle(folder: Path, metadata_file: Path) -> Checkpoint:
     """Each rank's file is a state_dict of its pieces, under the names of the whole tensors."""
     writers = _numbered(folder, _PADDLE_DATA)
-    checkpoint = Checkpoint(folder, _size([*writers, metadata_file]), set())
+    checkpoint = Checkpoint(folder, _size([*writers, metadata_file]))
     budget, read = Budget(checkpoint.size), cache(lambda name: read_file(_data_file(folder, name)))
-    budget.found_data(_size(writers))
-    with reading(metadata_file):
-        metadata = unpickle(Span.of(metadata_file), budget).root.attributes
+    metadata = _metadata(metadata_file, budget)
     boxes: dict[object, dict[str, Any]] = {}
     for name, entries in metadata["state_dict_metadata"].items():
         budget.spend_entries(len(entries))
         boxes |= {(name, *_paddle_place(box.attributes)): box.attributes for box in entries}
     for key, file_name in metadata["storage_metadata"].items():
-        name, (start, flat) = (
-            _name(key.args.attributes["tensor_key"]),
-            _paddle_place(key.args.attributes),
-        )
+        index = key.args.attributes
+        name, (start, flat) = _name(index["tensor_key"]), _paddle_place(index)
         box, file = boxes[name, start, flat], read(_name(file_name))
         rank, dtype = writers.get(file.path, 0), file_dtype(_name(box["dtype"]).lower())
-        checkpoint.writers.add(rank)
         if isinstance(dtype, Skipped):
             checkpoint.add(name, dtype)
             continue

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from simmesh.formats.arrays import pickled_scalar
 from simmesh.formats.limits import NAME, NESTING, Budget
 from simmesh.formats.stored import UNNAMED, DumpError, Entries, Skipped, Stored, in_memory
-from simmesh.formats.unpickle import KEY, Inert
+from simmesh.formats.unpickle import SET, Inert
 
 # Turns a stack's way of pickling a tensor into a Stored, or a Skipped. Whatever else it returns is
 # searched further, and most often that is its argument.
@@ -32,6 +33,7 @@ class _Branch(NamedTuple):
 
 
 _NOTHING, _SETTING = _Branch([], 0, 0, False), _Branch([], 0, 0, True)
+_UNORDERED = Skipped("a set, whose tensors have no order to name them by")
 _Found = _Branch | Stored | Skipped
 
 
@@ -109,6 +111,9 @@ class _Search:
     def _object(self, node: Inert, depth: int, in_object: bool) -> _Found:
         if node.args is None:  # a class, a function or a dtype
             return _NOTHING
+        if node.name == SET:
+            found = self.visit([node.args, node.items], depth, True)
+            return _UNORDERED if isinstance(found, _Branch) and found.entries else _NOTHING
         state = node.attributes or node.state
         state = state if isinstance(state, dict | list | tuple) else [state]
         items, args = node.items or (), node.args
@@ -159,9 +164,15 @@ def _keyed(container: Any) -> Iterator[tuple[str, Any]]:
 
 
 class _Speller(reprlib.Repr):
+    """Spells a key as `str` would have, but never at length."""
+
     def repr_Inert(self, key: Inert, level: int) -> str:
-        """An enum's member is a call with its value."""
-        return key.name.rpartition(".")[2] + self.repr1(key.args or (), level).replace(",)", ")")
+        if key.args is None:  # a dtype or a class
+            return key.name
+        if key.name == "numpy.scalar":
+            return self.repr1(pickled_scalar(key), level)
+        # An enum's member is a call with its value.
+        return key.name.rpartition(".")[2] + self.repr1(key.args, level).replace(",)", ")")
 
     def repr_dict(self, key: Any, level: int) -> str:
         return "{...}"
@@ -171,16 +182,15 @@ _SPELLER = _Speller()
 _SPELLER.maxlevel, _SPELLER.maxtuple, _SPELLER.maxstring = 2, 16, 200
 
 
-def _spell(key: Any, position: int) -> str:
+def _spell(key: str | Inert, position: int) -> str:
     """A key as text. One that has none, like a parameter in `optimizer.state`, is its position."""
-    match key:
+    match value := key if isinstance(key, str) else key.args:
         case str():
-            return key
-        case Inert(name=name, args=value) if name == KEY:
-            match value:
-                case Inert(args=(int() | str(),)):
-                    return _SPELLER.repr(value)
-                case Inert():
-                    return str(position)
+            return value
+        case Inert(name="numpy.scalar"):
+            return str(pickled_scalar(value))
+        case Inert(args=None | (int() | str(),)):
             return _SPELLER.repr(value)
-    return str(position)
+        case Inert():
+            return str(position)
+    return _SPELLER.repr(value)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from simmesh.formats.notes import checked_claim
-from simmesh.formats.stored import Array, Claim, Stored, TensorFile, checked_shape
+from simmesh.formats.stored import Array, Claim, Stored, TensorFile, checked_shape, checked_text
 from simmesh.formats.unpickle import Inert
 from simmesh.layout.mesh import MAX_RANKS
 
@@ -93,7 +93,7 @@ def spell_placement(
         order = list(orders.get(fields["dim"], ()))
         return axis + (f"@{order.index(mesh_dim)}" if order != sorted(order) else "")
     if kind in ("Partial", "_Partial"):
-        return _REDUCTIONS[f"{fields['reduce_op']:s}"]
+        return _REDUCTIONS[checked_text(fields["reduce_op"])]
     return {"Replicate": "R"}[kind]
 
 

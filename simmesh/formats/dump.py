@@ -49,7 +49,8 @@ def write_dump(
     rank_files = {rank: folder / "ranks" / f"rank{rank}.safetensors" for rank in mesh.ranks}
     _require_own(layout_file, reference_file, rank_files.values())
     for path in (folder / "ranks").glob("rank*.safetensors"):  # of an earlier, larger mesh
-        if path not in rank_files.values() and _layout_checksum(path) is not None:
+        stale = path not in rank_files.values() and _layout_checksum(path) is not None
+        if stale and not path.is_symlink():
             path.unlink()
     write = partial(write_safetensors, layout_checksum=zlib.crc32(layout_text.encode()))
     for rank, path in rank_files.items():

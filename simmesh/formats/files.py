@@ -20,7 +20,8 @@ _SIGNATURES = {
     "npy": rb"\x93NUMPY",
     "zip": rb"PK(\x03\x04|\x05\x06)",
     "paddle": re.escape(BINARY_SIGNATURE) + rb".\0\0\0\x08",
-    "pickle": rb"\x80[\x02-\x05]|c[\w.]+\n\w+\n|\([dl]p\d|[}\]]q",  # protocols 0 and 1 have none
+    # Protocols 0 and 1 have no signature, and start with a class, a dict or a list.
+    "pickle": rb"\x80[\x02-\x05]|\(*c[\w.]+\n\w+\n|\(+[dl]p\d|\(*[}\]]q",
 }
 _FOREIGN = {
     b"version https://git-lfs": "it is a Git LFS pointer: run `git lfs pull`",
@@ -33,12 +34,18 @@ _FOREIGN = {
 }
 
 
-def format_of(path: Path) -> str | None:
-    """The kind of tensor file that `path` begins like."""
-    head = Span.of(path).head(200)
+def signature_of(span: Span) -> str | None:
+    """The kind of tensor file that these bytes begin like."""
+    head = span.head(200)
     known = (kind for kind, start in _SIGNATURES.items() if re.match(start, head, re.DOTALL))
-    damaged = path.suffix == ".safetensors" and head[8:9] == b"{"
-    return next(known, "safetensors" if damaged else None)
+    return next(known, None)
+
+
+def format_of(path: Path) -> str | None:
+    """As `signature_of`. A .safetensors whose length is damaged is still one."""
+    span = Span.of(path)
+    damaged = path.suffix == ".safetensors" and span.head(9)[8:] == b"{"
+    return signature_of(span) or ("safetensors" if damaged else None)
 
 
 def read_file(path: Path) -> TensorFile:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from simmesh.formats.checkpoint import Checkpoint
@@ -13,9 +14,10 @@ from simmesh.formats.files import FORMATS, format_of, read_file
 from simmesh.formats.limits import NESTING
 from simmesh.formats.stored import UNNAMED, DumpError, TensorFile, reading
 from simmesh.formats.trainers import (
-    RANDOM_STATE_FILES,
     is_whole_model,
     newest_save,
+    require_shards,
+    why_unused,
     without_bookkeeping,
 )
 
@@ -23,6 +25,8 @@ from simmesh.formats.trainers import (
 # use the second ones too.
 _OUR_SUFFIXES = re.compile(r"\.(safetensors|np[yz]|pt|pdparams|pdopt|pdtensors?)", re.IGNORECASE)
 _SHARED_SUFFIXES = re.compile(r"\.(pth|bin|ckpt|pkl|pickle|pd(?!f$|b$)\w+)", re.IGNORECASE)
+
+_DISPUTED = "a tensor of which the ranks saved different copies"
 
 # The files of a folder, by the name that each lends to its tensors where they need one.
 Parts = dict[str, TensorFile]
@@ -69,9 +73,11 @@ def read_parts(path: Path) -> Parts:
     with reading(path):
         found = list(tensor_files(path))
     parts: Parts = {}
-    if is_whole_model(path) and (save := newest_save(path)) != path:
-        found = [file for file in found if save not in file.parents]
-        parts[save.name] = stray(save, "DeepSpeed's files for each rank: check it by itself")
+    if is_whole_model(path):
+        require_shards(path)
+        if (save := newest_save(path)) != path:
+            found = [file for file in found if save not in file.parents]
+            parts[save.name] = stray(save, "DeepSpeed's files for each rank: check it by itself")
     targets = {os.path.realpath(file) for file in found if not file.is_symlink()}
     for file in found:
         relative = file.relative_to(path)
@@ -79,8 +85,8 @@ def read_parts(path: Path) -> Parts:
         stem = stem if stem not in parts else ".".join(relative.parts)
         if file.is_symlink() and os.path.realpath(file) in targets:  # as latest.pt is
             continue
-        if RANDOM_STATE_FILES.fullmatch(file.name):
-            parts[stem] = stray(file, "the state of random generators, not a result")
+        if why := why_unused(file):
+            parts[stem] = stray(file, why)
         elif is_foreign(file):
             parts[stem] = stray(file, "a file of some other program")
         else:
@@ -97,7 +103,8 @@ def tensor_files(folder: Path, depth: int = 0) -> Iterator[Path]:
         if is_hidden(path):
             continue
         if not path.is_dir():
-            yield from [path] * has_tensor_suffix(path)
+            if has_tensor_suffix(path):
+                yield path
         elif is_checkpoint(path):
             yield path
         elif not path.is_symlink():
@@ -112,12 +119,10 @@ def stray(path: Path, why: str) -> TensorFile:
 def whole_checkpoint(checkpoint: Checkpoint, rank: int | None = None) -> TensorFile:
     """A checkpoint as one file: as `rank` saw it, or else with only what all ranks agree on."""
     file = checkpoint.whole(rank)
-    if rank is None and (disputed := set(checkpoint.disputed)):
+    if rank is None:
+        disputed = dict.fromkeys(checkpoint.disputed, _DISPUTED)
         tensors = {name: tensor for name, tensor in file.tensors.items() if name not in disputed}
-        why = dict.fromkeys(
-            checkpoint.disputed, "a tensor of which the ranks saved different copies"
-        )
-        file = replace(file, tensors=tensors, skipped=file.skipped | why)
+        file = replace(file, tensors=tensors, skipped=file.skipped | disputed)
     common = checkpoint.folder / "common.pt"  # where Megatron keeps what is not sharded
     if not common.is_file():
         return file
@@ -135,25 +140,23 @@ def merged(path: Path, parts: Mapping[str, TensorFile], prefixed: bool) -> Tenso
     """The parts as one file. A bare tensor gets its part's name; if `prefixed`, all start so."""
     if list(parts) == [""]:
         return replace(parts[""], path=path)
-    whole = TensorFile(
-        path, {}, [file.ordered for file in parts.values() if file.tensors] == [True]
-    )
+    held = [file for file in parts.values() if file.tensors]
+    whole = TensorFile(path, {}, ordered=len(held) == 1 and held[0].ordered)
     for stem, file in parts.items():
-
-        def renamed(name: str, stem: str = stem) -> str:
-            if stem and name == UNNAMED:
-                return stem
-            return f"{stem}.{name}" if stem and prefixed else name
-
+        renamed = partial(_renamed, stem, prefixed)
         for name, tensor in file.tensors.items():
             if renamed(name) in whole.tensors:
                 raise DumpError(f"{file.path}: another file in {path} also holds {renamed(name)!r}")
-            if tensor.origin and tensor.origin.of:
-                tensor = replace(
-                    tensor, origin=replace(tensor.origin, of=renamed(tensor.origin.of))
-                )
+            if (origin := tensor.origin) and origin.of:
+                tensor = replace(tensor, origin=replace(origin, of=renamed(origin.of)))
             whole.tensors[renamed(name)] = tensor
         whole.routes.update({renamed(ids): renamed(to) for ids, to in file.routes.items()})
         for name, why in file.skipped.items():
             whole.skipped[renamed(name) if name != file.path.name else name] = why
     return whole
+
+
+def _renamed(stem: str, prefixed: bool, name: str) -> str:
+    if stem and name == UNNAMED:
+        return stem
+    return f"{stem}.{name}" if stem and prefixed else name

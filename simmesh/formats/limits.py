@@ -21,7 +21,7 @@ class Limit(NamedTuple):
         return int(min(self.base + self.per_byte * size, self.most))
 
     def passed(self, size: int = 0) -> DumpError:
-        scope = f" for {size:,} bytes" if self.per_byte and size else ""
+        scope = f" for {size:,} bytes" if self.per_byte else ""
         return DumpError(
             f"it has over {self.of(size):,} {self.what}, which is the limit{scope}. "
             "Save only the tensors to compare, as plain ones."
@@ -37,7 +37,7 @@ NAME = Limit("characters in a name", 2_000)
 ENTRIES = Limit("entries", 20_000, 1, 1_000_000)
 ELEMENTS = Limit("elements in its tensors", 2**25, 64)
 UNPACKED = Limit("bytes in a compressed pickle", 2**25, 64)
-OPERATIONS = Limit("pickle operations", 1_000_000, 1 / 4)  # for each byte of tensor data
+OPERATIONS = Limit("pickle operations that build no tensor", 1_000_000)
 HEADER = Limit("bytes in its header", 100_000_000)  # safetensors' own
 JSON_VALUES = Limit("values in its header", 2_000_000, 1 / 64)
 
@@ -46,14 +46,15 @@ class Budget:
     """What a file of `size` bytes has used. All the pickles in one file draw on one budget."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.data = size, 0
-        self.operations_left = OPERATIONS.of(0)
+        self.size = self.refunds_left = size
+        self.operations_left = OPERATIONS.base
         self.entries_left = ENTRIES.of(size)
 
-    def found_data(self, length: int) -> None:
-        """Bytes beside the pickle's own earn it more operations: each tensor takes about 35."""
-        before, self.data = self.data, min(self.data + length, self.size)
-        self.operations_left += OPERATIONS.of(self.data) - OPERATIONS.of(before)
+    def refund(self, operations: int) -> None:
+        """Give back what it took to build a tensor: in all, an operation for each byte."""
+        operations = min(operations, self.refunds_left)
+        self.refunds_left -= operations
+        self.operations_left += operations
 
     def spend_entries(self, count: int) -> None:
         self.entries_left -= count

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar, get_args
 
 from simmesh.formats.limits import parse_json
-from simmesh.formats.stored import Claim, DumpError, Origin, Role, checked_shape
+from simmesh.formats.stored import Claim, DumpError, Origin, Role, checked_shape, checked_text
 from simmesh.layout import as_placements
 from simmesh.layout.mesh import MAX_RANKS
 
@@ -43,7 +43,7 @@ def parse_notes(text: Any, size: int) -> Notes:
     """The notes of a file of `size` bytes, once every field is seen to be what it should."""
     part = "notes"
     try:
-        notes = parse_json(_text(text), size)
+        notes = parse_json(checked_text(text), size)
         part, version = "format", notes.get("format", FORMAT)
         _require(type(version) is int and version > 0, "a format is a number from 1 on")
         if version > FORMAT:
@@ -65,7 +65,7 @@ def parse_notes(text: Any, size: int) -> Notes:
 
 
 def checked_claim(claim: Claim) -> Claim:
-    """The claim, if its parts fit together. Raises ValueError if not."""
+    """The claim, if its parts fit together. Raises ValueError or TypeError if not."""
     dims, size = len(claim.mesh_shape), math.prod(claim.mesh_shape)
     placements = _texts(claim.placements)
     _require(len(placements) <= 32 and dims in (0, len(placements)), "a placement for each dim")
@@ -109,16 +109,10 @@ def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
 
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"text was expected, not a {type(value).__name__}")
-    return value
-
-
 def _texts(values: object) -> list[str]:
     if not isinstance(values, list | tuple):
-        raise ValueError(f"a list was expected, not a {type(values).__name__}")
-    return list(map(_text, values))
+        raise TypeError(f"a list was expected, not a {type(values).__name__}")
+    return list(map(checked_text, values))
 
 
 def _table(parse: Callable[[Any], Value]) -> Callable[[Any], dict[str, Value]]:
@@ -128,9 +122,9 @@ def _table(parse: Callable[[Any], Value]) -> Callable[[Any], dict[str, Value]]:
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "order": _texts,
     "claims": _table(_claim),
-    "routes": _table(_text),
+    "routes": _table(checked_text),
     "origins": _table(_origin),
-    "skipped": _table(_text),
+    "skipped": _table(checked_text),
     "complex128": _texts,
     "layout_checksum": lambda number: number if _is_count(number) else None,
 }

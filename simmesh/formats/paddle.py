@@ -9,7 +9,15 @@ import numpy as np
 from simmesh.formats.arrays import pickled_array
 from simmesh.formats.dtypes import BFLOAT16_BITS, file_dtype
 from simmesh.formats.spans import Span, dense
-from simmesh.formats.stored import UNNAMED, DumpError, Entries, Skipped, Stored, checked_shape
+from simmesh.formats.stored import (
+    UNNAMED,
+    DumpError,
+    Entries,
+    Skipped,
+    Stored,
+    checked_shape,
+    checked_text,
+)
 from simmesh.formats.unpickle import Inert
 
 NAMES_KEY, _SPLITS_KEY = "StructuredToParameterName@@", "UnpackBigParamInfor@@"
@@ -50,7 +58,7 @@ def _joined(state: dict[Any, Any]) -> dict[Any, Any]:
     """Under protocols 2 and 3, Paddle flattens a parameter of over 1 GB and saves it in slices."""
     joined = {key: value for key, value in state.items() if key != _SPLITS_KEY}
     for name, split in state[_SPLITS_KEY].items():
-        keys = [f"{key:s}" for key in split["slices"]]
+        keys = [checked_text(key) for key in split["slices"]]
         if not joined.keys() >= set(keys):
             raise DumpError(f"it is damaged: a slice of {name!r} is missing. Write it again.")
         slices = [paddle_tensor(joined.pop(key), True) for key in keys]

@@ -20,6 +20,7 @@ from simmesh.formats.stored import (
     Skipped,
     Stored,
     checked_shape,
+    checked_text,
     in_memory,
 )
 from simmesh.formats.unpickle import PERSISTENT, Inert, attributes, span_of, unpickle
@@ -42,6 +43,12 @@ _STORAGES = {
     "ComplexFloat": "complex64",
     "ComplexDouble": "complex128",
 }
+_AROUND_A_TENSOR = {
+    "torch._rebuild_parameter",
+    "torch._rebuild_parameter_with_state",
+    "torch._rebuild_device_tensor_from_numpy",  # from XLA and other devices
+    "torch._rebuild_device_tensor_from_cpu_tensor",
+}
 _UNREAD = {
     "torch._rebuild_sparse_tensor": "a sparse tensor: save its .to_dense()",
     "torch._rebuild_sparse_csr_tensor": "a sparse tensor: save its .to_dense()",
@@ -50,6 +57,7 @@ _UNREAD = {
     "torch._rebuild_njt": "a nested tensor: save its .unbind()",
     "torch._rebuild_meta_tensor_no_storage": "a tensor on the meta device, which has no values",
     "torch._rebuild_wrapper_subclass": "a subclass of Tensor that holds no plain one",
+    **dict.fromkeys((PERSISTENT, "torch._load_from_bytes"), "a storage without its tensor"),
 }
 _BIG_ENDIAN = "it was saved on a big-endian machine: save it as safetensors"
 
@@ -61,7 +69,6 @@ def read_torch(files: Mapping[str, Member], budget: Budget, name: str = "") -> E
     if folder + "byteorder" in files and files[folder + "byteorder"].unpack().head(3) == b"big":
         raise DumpError(_BIG_ENDIAN)
     storages = {file.removeprefix(folder + "data/"): member for file, member in files.items()}
-    budget.found_data(files[pickled].archive.length - files[pickled].info.compress_size)
     root = unpickle(files[pickled].unpack(), budget).root
     return named_entries(root, TorchTensors(storages, budget), budget, name)
 
@@ -75,23 +82,17 @@ def read_legacy(span: Span, budget: Budget) -> tuple[Any, dict[str, Span]]:
     _, _, system, saved, keys = pickles
     if not system.root["little_endian"]:
         raise DumpError(_BIG_ENDIAN)
-    kinds = {_text(pid[2]): pid[1] for pid in saved.persistent_ids if pid[0] == "storage"}
+    kinds = {checked_text(pid[2]): pid[1] for pid in saved.persistent_ids if pid[0] == "storage"}
     spans = {}
     budget.spend_entries(len(keys.root))
     for key in keys.root:
-        kind = kinds[_text(key)]
+        kind = kinds[checked_text(key)]
         dtype = _storage_dtype(kind)
         quantized_width = 4 if kind.name == "torch.QInt32Storage" else 1
         width = quantized_width if isinstance(dtype, Skipped) else dtype.itemsize
         length = int.from_bytes(span.part(0, 8).read(), "little") * width
         spans[key], span = span.part(8, length), span.part(8 + length)
     return saved.root, spans
-
-
-def _text(key: object) -> str:
-    if type(key) is not str:
-        raise TypeError("a storage's key is not text")
-    return key
 
 
 def _storage_dtype(kind: Inert) -> np.dtype[Any] | Skipped:
@@ -114,11 +115,7 @@ class TorchTensors:
                 return self._view(node.args[:4], None, *node.args[6:7])
             case "torch._rebuild_tensor_v3":
                 return self._view(node.args[:4], *node.args[6:8])
-            case "torch._rebuild_parameter" | "torch._rebuild_parameter_with_state":
-                return self(node.args[0])
-            case "torch._rebuild_device_tensor_from_numpy":  # from XLA and other devices
-                return self(node.args[0])
-            case "torch._rebuild_device_tensor_from_cpu_tensor":
+            case name if name in _AROUND_A_TENSOR:
                 return self(node.args[0])
             case "torch._rebuild_from_type_v2":
                 return self._subclass(*node.args)
@@ -135,6 +132,9 @@ class TorchTensors:
         fields = attributes(state)
         if "_local_tensor" in fields:
             return local_piece(self(fields["_local_tensor"]), fields["_spec"], self, self.meshes)
+        if kind.name == "torch.ShardedTensor":  # of FSDP 1; the state starts with its own shards
+            shards = [shard.attributes["tensor"] for shard in state[0]]
+            return shards[0] if len(shards) == 1 else shards
         if rebuild.name != "torch._rebuild_wrapper_subclass":
             return self(Inert(rebuild.name, args))
         if "elem" not in fields:
@@ -154,7 +154,7 @@ class TorchTensors:
         if storage.name != PERSISTENT:
             raise TypeError("this is no storage")
         _, kind, key, *_ = storage.args
-        if _text(key) not in storages:
+        if checked_text(key) not in storages:
             raise DumpError(f"it is damaged: its storage {key[:40]!r} is missing. Write it again.")
         return storages[key], kind
 

@@ -41,7 +41,8 @@ def read_ranks(
     widen: as in `read_tensors`.
     """
     _require_folder(folder)
-    if is_whole_model(folder):
+    # Were the reference among the model's files, it would be compared with itself.
+    if is_whole_model(folder) and not (besides and _same_file(besides.parent, folder)):
         return RankFiles({0: read_tensors(folder, widen)}, whole=True)
     folder = newest_save(folder)
     if is_checkpoint(folder):
@@ -70,6 +71,10 @@ def find_rank_files(folder: Path, besides: Path | None = None) -> dict[int, Path
 def _require_folder(folder: Path) -> None:
     if not folder.is_dir():
         raise DumpError(f"{folder}: not a folder. Give the one that holds a file for each rank.")
+
+
+def _same_file(a: Path, b: Path) -> bool:
+    return os.path.realpath(a) == os.path.realpath(b)  # Path.resolve fails on a loop of links
 
 
 def _both(paths: list[Path], rank: int) -> DumpError:
@@ -134,7 +139,7 @@ def _numbered_paths(folder: Path, besides: Path | None) -> list[Path]:
         for path in sorted(folder.iterdir())
         if re.search(r"\d", path.name)
         and not is_hidden(path)
-        and not (besides and os.path.realpath(path) == os.path.realpath(besides))
+        and not (besides and _same_file(path, besides))
         and _may_hold_tensors(path)
     ]
     if not paths:

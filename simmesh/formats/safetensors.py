@@ -24,6 +24,7 @@ from simmesh.formats.stored import (
     Skipped,
     Stored,
     checked_shape,
+    checked_text,
     in_memory,
 )
 
@@ -72,7 +73,7 @@ def read_safetensors(span: Span) -> Safetensors:
 
 def _entry(data: Span, entry: dict[str, Any], complex128: bool) -> Stored | Skipped:
     shape, (begin, end) = checked_shape(entry["shape"]), checked_shape(entry["data_offsets"])
-    own, code = data.part(begin, end - begin), f"{entry['dtype']:s}"
+    own, code = data.part(begin, end - begin), checked_text(entry["dtype"])
     if complex128 and code == "F64":
         return dense(own, shape[:-1], np.dtype(np.complex128))
     dtype = file_dtype(_DTYPES.get(code, code))

@@ -119,7 +119,7 @@ def dense(
     """The tensor whose items, of any byte order, fill `data` from byte `start` to its end."""
     needed, held = math.prod(shape) * dtype.itemsize, data.length - start
     if needed != held:
-        state = "truncated" if held < needed else "damaged"
+        state = "truncated" if held < needed else "damaged, or was appended to"
         raise DumpError(f"it is {state}: a tensor {shape} claims {needed} bytes but holds {held}")
     native = dtype if dtype.isnative else dtype.newbyteorder("=")
 

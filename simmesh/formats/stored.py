@@ -186,5 +186,11 @@ def checked_shape(lengths: Any) -> Shape:
     return tuple(lengths)
 
 
+def checked_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"text was expected, not a {type(text).__name__}")
+    return text
+
+
 def in_memory(array: Array) -> Stored:
     return Stored(array.shape, array.dtype, lambda: array)

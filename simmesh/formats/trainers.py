@@ -34,7 +34,6 @@ _BOOKKEEPING = {
     "group_paddings param_alignment_paddings param_slice_mappings random_rng_state np_rng_state "
     "torch_rng_state cuda_rng_state rng_tracker_states",
 }
-RANDOM_STATE_FILES = re.compile(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl")
 
 
 def newest_save(folder: Path) -> Path:
@@ -49,13 +48,34 @@ def newest_save(folder: Path) -> Path:
 
 
 def is_whole_model(folder: Path) -> bool:
-    """Whether `save_pretrained` or the Trainer wrote it, with one copy of each tensor."""
+    """Whether `save_pretrained`, the Trainer or Accelerate wrote it, with each tensor once."""
     names = {path.name for path in folder.iterdir()}
     if any(RANK.search(name) for name in names):
         return False
     weights = {"model.safetensors", "pytorch_model.bin"}
     marks = {"trainer_state.json", *(f"{name}.index.json" for name in weights)}
-    return bool(names & marks or ("config.json" in names and names & weights))
+    beside_weights = {"config.json", "random_states_0.pkl"}
+    return bool(names & marks or (names & weights and names & beside_weights))
+
+
+def require_shards(folder: Path) -> None:
+    """A model that lost one of its files must not pass for a model with fewer weights."""
+    names = {path.name for path in folder.iterdir()}
+    sharded = (re.fullmatch(r"(.+)-\d{5}-of-(\d{5})(\.\w+)", name) for name in names)
+    for stem, count, suffix in sorted({found.groups() for found in sharded if found}):
+        for number in range(1, int(count) + 1):
+            if (shard := f"{stem}-{number:05}-of-{count}{suffix}") not in names:
+                raise DumpError(f"{folder}: {shard} is missing. Save or download the model again.")
+
+
+def why_unused(file: Path) -> str | None:
+    """What a file of these stacks is, if it holds nothing to compare."""
+    if re.fullmatch(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl", file.name):
+        return "the state of random generators, not a result"
+    old_weights = re.fullmatch(r"pytorch_model(-\d+-of-\d+)?\.bin", file.name)
+    if old_weights and any(file.parent.glob("model*.safetensors")):
+        return "a second copy of the weights: as in transformers, the safetensors count"
+    return None
 
 
 def without_bookkeeping(file: TensorFile) -> TensorFile:

@@ -5,7 +5,7 @@ Nothing that a pickle names is imported or called: every class, function and cal
 """
 
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import IO, Any, NamedTuple
 
 from simmesh.formats.limits import OPERATIONS, Budget
@@ -14,6 +14,10 @@ from simmesh.formats.stored import DumpError
 
 # The names of what is no class or function. No pickle can spell them.
 KEY, PERSISTENT = "key", "persistent id"
+SET = "builtins.set"
+
+# A stack builds a tensor, or a chunk's metadata, in calls that take under so many operations each.
+_STACKS, _OPERATIONS_A_CALL = ("torch.", "numpy.", "jax.", "paddle."), 40
 
 
 class Inert:
@@ -83,16 +87,6 @@ def unpickle(span: Span, budget: Budget) -> Unpickled:
         return Unpickled(root, span.part(file.tell() - span.offset), unpickler.persistent_ids)
 
 
-def _call(callee: Inert, args: tuple[Any, ...]) -> Any:
-    if type(args) is not tuple:
-        raise pickle.UnpicklingError("a call has no arguments")
-    if callee.name == "collections.defaultdict" or (
-        callee.name == "collections.OrderedDict" and not args
-    ):
-        return {}
-    return Inert(callee.name, args)
-
-
 def _set_items(target: Any, flat: list[Any]) -> None:
     if isinstance(target, Inert):
         target.items = target = target.items or {}
@@ -126,7 +120,7 @@ class _Unpickler(pickle._Unpickler):
                 return self.stack.pop()
             else:
                 raise pickle.UnpicklingError(f"{code!r} is no operation" if code else "no end")
-        raise OPERATIONS.passed(budget.data)
+        raise OPERATIONS.passed()
 
     def find_class(self, module: str, name: str) -> Inert:
         package = module[:100].partition(".")[0].replace("__builtin__", "builtins")
@@ -141,12 +135,21 @@ class _Unpickler(pickle._Unpickler):
     def get_extension(self, code: int) -> None:
         self.append(Inert("copyreg.extension"))
 
-    def _instantiate(self, callee: Inert, args: Iterable[Any]) -> None:
-        self.append(_call(callee, tuple(args)))
+    def _instantiate(self, callee: Inert, args: Sequence[Any]) -> None:
+        if callee.name.startswith(_STACKS):
+            self.budget.refund(_OPERATIONS_A_CALL)
+        if callee.name == "collections.defaultdict" or (
+            callee.name == "collections.OrderedDict" and not args
+        ):
+            self.append({})
+        else:
+            self.append(Inert(callee.name.replace("builtins.frozenset", SET), tuple(args)))
 
     def call(self) -> None:
-        args = self.stack.pop()
-        self.stack[-1] = _call(self.stack[-1], args)
+        args, callee = self.stack.pop(), self.stack.pop()
+        if type(args) is not tuple:
+            raise pickle.UnpicklingError("a call has no arguments")
+        self._instantiate(callee, args)
 
     def call_with_keywords(self) -> None:
         keywords = self.stack.pop()
@@ -171,10 +174,15 @@ class _Unpickler(pickle._Unpickler):
         self.append({})
         _set_items(self.stack[-1], flat)
 
-    def make_set(self) -> None:
-        """A set has no order to name its members by, so they are dropped."""
-        self.pop_mark()
-        self.append(None)
+    def make_frozenset(self) -> None:
+        members = self.pop_mark()
+        self.append(Inert(SET, (members,)))
+
+    def add_items(self) -> None:
+        items = self.pop_mark()
+        self.stack[-1].extend(items)
+        if all(isinstance(item, int | float) for item in items):  # such a list is a tensor
+            self.budget.refund(len(items) + 2)
 
     def remember(self, index: int) -> None:
         """Picklers count up from 0 or 1. The memo is a list, so a far index would fill memory."""
@@ -193,7 +201,6 @@ class _Unpickler(pickle._Unpickler):
         length = self.number(width)
         self.append(self.span.part(self.file.tell() - self.span.offset, length))
         self.file.seek(length, 1)
-        self.budget.found_data(length)
 
 
 _OPERATIONS: dict[bytes, Callable[[Any], object]] = {
@@ -205,9 +212,10 @@ _OPERATIONS: dict[bytes, Callable[[Any], object]] = {
     pickle.SETITEM: _Unpickler.set_item,
     pickle.SETITEMS: _Unpickler.set_items,
     pickle.DICT: _Unpickler.make_dict,
-    pickle.FROZENSET: _Unpickler.make_set,
-    pickle.EMPTY_SET: lambda self: self.append(None),
-    pickle.ADDITEMS: lambda self: self.pop_mark(),
+    pickle.FROZENSET: _Unpickler.make_frozenset,
+    pickle.EMPTY_SET: lambda self: self.append(Inert(SET, ())),
+    pickle.APPENDS: _Unpickler.add_items,
+    pickle.ADDITEMS: _Unpickler.add_items,
     pickle.PUT: lambda self: self.remember(int(self.readline())),
     pickle.BINPUT: lambda self: self.remember(self.read(1)[0]),
     pickle.LONG_BINPUT: lambda self: self.remember(self.number(4)),

@@ -62,6 +62,8 @@ def test_a_name_that_the_terminal_cannot_encode_is_escaped(check):
     [
         (KeyError("w"), "KeyError: 'w'. This is a fault of simmesh"),
         (SystemExit(1), "sys.exit(1)"),
+        (SystemExit(0), "sys.exit(0)"),
+        (GeneratorExit("stop"), "GeneratorExit: stop"),
         (MemoryError(), "out of memory"),
         (RecursionError(), "nests too deeply"),
         (PermissionError(13, "Permission denied", "a.pt"), "a.pt: Permission denied"),

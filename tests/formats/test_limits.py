@@ -25,12 +25,24 @@ def test_a_file_past_a_limit_is_refused(tmp_path, name):
         read_tensors(written(tmp_path, make()))
 
 
-def test_a_pickle_is_stopped_at_its_last_operation(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "OPERATIONS", limits.OPERATIONS._replace(base=1000))
-    assert not loaded(written(tmp_path, deflated(START + b"]" * 900 + b".")))
-    with pytest.raises(DumpError, match="pickle operations"):
-        read_tensors(written(tmp_path, deflated(START + b"]" * 1100 + b".")))
-    assert len(loaded(written(tmp_path, pickle.dumps([np.ones(32) for _ in range(500)])))) == 500
+@pytest.fixture
+def few_operations(monkeypatch):
+    monkeypatch.setattr(limits, "OPERATIONS", limits.OPERATIONS._replace(base=2000))
+
+
+def test_a_pickle_is_stopped_at_its_last_operation(tmp_path, few_operations):
+    assert not loaded(written(tmp_path, deflated(START + b"]" * 1900 + b".")))
+    beside_data = pickle.dumps([np.ones(10**5), [[] for _ in range(2000)]])
+    compressed_numbers = deflated(pickle.dumps([0] * 10_000))
+    for content in (deflated(START + b"]" * 2100 + b"."), beside_data, compressed_numbers):
+        with pytest.raises(DumpError, match="pickle operations"):
+            read_tensors(written(tmp_path, content))
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_tensors_and_lists_of_numbers_cost_no_operations(tmp_path, few_operations, protocol):
+    saved = {"ids": [7] * 10_000, "steps": {str(n): np.ones(1, "uint8") for n in range(1000)}}
+    assert len(loaded(written(tmp_path, pickle.dumps(saved, protocol)))) == 1001
 
 
 @pytest.mark.parametrize("key", [nested(20_000, 1), nested(60, 1, 2)], ids=["deep", "doubling"])

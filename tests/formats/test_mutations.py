@@ -1,4 +1,4 @@
-"""A spoiled file, or spoiled notation, gets a verdict or one clear refusal: soon, in little memory."""
+"""A spoiled file or notation gets a verdict or one clear refusal: soon, and in little memory."""
 
 import json
 import pickle

@@ -44,12 +44,39 @@ def test_a_torch_file_with_many_odd_entries():
         (collections.UserDict(a=WHOLE), "x.data.a"),
         (collections.deque([WHOLE]), "x.0"),
         ({(0, "a"): WHOLE}, "x.(0, 'a')"),
+        ({np.int64(3): WHOLE}, "x.3"),
+        ({np.str_("up"): WHOLE}, "x.up"),
+        ({(np.uint8(1), 2): WHOLE}, "x.(1, 2)"),
+        ({np.float32: WHOLE}, "x.numpy.float32"),
         ({datetime.date(2020, 1, 1): WHOLE}, "x.0"),
         (np.array({"a": WHOLE}), "x.a"),
     ],
 )
 def test_a_tensor_is_found_wherever_it_sits(pickled, saved, name, protocol):
     assert_same(loaded(pickled({"x": saved}, protocol)), {name: WHOLE})
+
+
+class Holder:
+    held = None
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize("kind", [set, frozenset])
+def test_a_set_is_listed_only_if_it_has_tensors(pickled, kind, protocol):
+    (holder := Holder()).held = WHOLE
+    file = read_tensors(pickled({"names": kind({"a", 1}), "held": kind({holder})}, protocol))
+    assert not file.tensors and list(file.skipped) == ["held"]
+
+
+def test_a_masked_array_is_not_read_without_its_mask(pickled):
+    assert "masked" in read_tensors(pickled({"w": np.ma.masked_less(WHOLE, 3)})).skipped["w"]
+
+
+def test_a_second_pickle_in_the_file_is_listed(pickled):
+    path = pickled({"w": WHOLE})
+    path.write_bytes(path.read_bytes() * 2)
+    assert_same(loaded(path), {"w": WHOLE})
+    assert "follows the first pickle" in read_tensors(path).skipped["..."]
 
 
 def test_numbers_in_an_object_are_settings_and_are_listed_as_such(pickled):

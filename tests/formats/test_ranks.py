@@ -190,6 +190,39 @@ def test_a_trainers_folder_is_one_copy_without_its_generators(tmp_path):
         held(tmp_path, "dp=2")
 
 
+def test_accelerates_state_is_one_copy(tmp_path):
+    for name in ("pytorch_model.bin", "random_states_0.pkl", "random_states_1.pkl"):
+        save(tmp_path, name, w=1)
+    assert held(tmp_path, "dp=2") == {0: {"w": 1}}
+
+
+def test_a_model_among_the_ranks_is_not_compared_with_itself(tmp_path):
+    for name in ("pytorch_model.bin", "0.pt", "1.pt"):
+        save(tmp_path, name, w=1)
+    (tmp_path / "config.json").write_text("{}")
+    assert list(read_ranks(tmp_path, besides=tmp_path / "pytorch_model.bin").files) == [0, 1]
+
+
+def test_a_model_in_both_formats_is_read_once(tmp_path):
+    save(tmp_path, "pytorch_model.bin", w=1)
+    write_safetensors(tmp_path / "model.safetensors", {"w": WHOLE})
+    assert loaded(tmp_path)["w"].shape == WHOLE.shape
+    assert list(read_tensors(tmp_path).skipped) == ["pytorch_model.bin"]
+
+
+def test_a_model_that_lost_a_file_is_refused(tmp_path):
+    write_safetensors(tmp_path / "model-00001-of-00002.safetensors", {"w": WHOLE})
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    with pytest.raises(DumpError, match=r"model-00002-of-00002\.safetensors is missing"):
+        read_tensors(tmp_path)
+
+
+def test_files_that_an_older_save_left_in_a_checkpoint_change_nothing(tmp_path):
+    folder = shutil.copytree(FORMATS / "dcp_safetensors", tmp_path / "dcp")
+    shutil.copy(folder / "__1_0.distcp", folder / "__7_0.distcp")
+    assert held(folder, "dp=2") == held(FORMATS / "dcp_safetensors", "dp=2")
+
+
 GRID = np.arange(24).reshape(4, 6)
 
 

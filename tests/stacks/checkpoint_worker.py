@@ -13,6 +13,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed._shard.sharded_tensor import Shard as Piece
+from torch.distributed._shard.sharded_tensor import ShardMetadata, init_from_local_shards
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -64,6 +66,11 @@ def dtensors():
     }
     (OUT / "dtensors").mkdir(exist_ok=True)
     torch.save(state, OUT / "dtensors" / f"rank{RANK}.pt")
+    own = Piece(whole[2 * RANK :][:2], ShardMetadata([2 * RANK, 0], [2, 3], f"rank:{RANK}/cpu"))
+    (OUT / "sharded_tensors").mkdir(exist_ok=True)
+    state = {"w": init_from_local_shards([own], *whole.shape)}
+    torch.save(state, OUT / "sharded_tensors" / f"rank{RANK}.pt")
+    expect("sharded_tensors", {"w": whole})
     # Without collectives, each rank writes its own copy of a replica.
     dcp.save({"w": whole + RANK}, checkpoint_id=OUT / "dcp_copies_differ", use_collectives=False)
 
@@ -107,7 +114,7 @@ def megatron_checkpoints():
     # What Megatron-LM's training loop, which is not in the package, puts beside the model.
     args = argparse.Namespace(rank=RANK, model_type=ModelType.encoder_or_decoder, config=config)
     config.init_method = config.output_layer_init_method = config.embedding_init_method = None
-    generators = {"random": random.getstate(), "np": np.random.get_state()}
+    generators = {"random": random.getstate(), "np": np.random.RandomState(0).get_state()}
     rest = {"args": args, "iteration": 10, "checkpoint_version": 3.0}
     for name in ("megatron_torch", "megatron_dist"):
         (OUT / name / "iter_0000010").mkdir(parents=True, exist_ok=True)
@@ -136,8 +143,11 @@ def trainer_checkpoint():
         OUT / "trainer", max_steps=1, use_cpu=True, report_to=[], disable_tqdm=True
     )
     rows = [{"input_ids": [n, 1, 2], "labels": [n, 1, 2]} for n in range(4)]
-    Trainer(model, arguments, train_dataset=rows).train()
+    trainer = Trainer(model, arguments, train_dataset=rows)
+    trainer.train()
+    trainer.accelerator.save_state(OUT / "accelerate")
     expect("trainer", model.state_dict())
+    expect("accelerate", model.state_dict())
 
 
 if __name__ == "__main__":

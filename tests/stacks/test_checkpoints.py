@@ -69,6 +69,8 @@ def test_dtensors_bring_their_ranks_and_their_whole_norm(saved):
     ("name", "within", "mesh"),
     [
         ("trainer", "checkpoint-1", "dp=2"),
+        ("accelerate", "", "dp=2"),
+        ("sharded_tensors", "", "dp=2"),
         ("megatron_torch", "", "tp=2"),
         ("megatron_torch", "iter_0000010", "dp=2,tp=2"),
         ("megatron_dist", "", "tp=2"),
