@@ -53,11 +53,8 @@ class Rank:
         except (GreenletExit, KeyboardInterrupt):
             raise
         except BaseException as error:
-            if isinstance(error, SystemExit) and not error.code:
-                self.steps.append(Finished())  # it ends this rank, and the others go on
-            else:
-                self.error = error
-                self.steps.append(Failed(*portable(error)))
+            self.error = error
+            self.steps.append(Failed(*portable(error)))
 
     def resume(self) -> list[Step]:
         """Run until the function waits, returns or raises, and say what it did."""

@@ -43,7 +43,17 @@ def spawn(fn: Callable[[], Any], mesh: ProcessMesh | str) -> Results:
         raise TypeError(f"spawn(fn, mesh) takes a function of no arguments first, not {fn!r}")
     mesh, name = as_mesh(mesh), f"spawn({getattr(fn, '__name__', 'fn')})"
     travels = world().size > 1
-    program = Program(name, lambda _: _pickled(fn(), name) if travels else fn(), mesh)
+
+    def on_rank(_position: int) -> Any:
+        try:
+            result = fn()
+        except SystemExit as stop:
+            if stop.code:
+                raise
+            result = None  # a clean exit ends this rank, and the others go on
+        return _pickled(result, name) if travels else result
+
+    program = Program(name, on_rank, mesh)
     before = _global_generators()
     found = share((name,), every_rank(mesh), program.run())
     if len(program.ranks) > 1 and _global_generators() != before:
