@@ -36,6 +36,7 @@ _SHAPES: dict[str, tuple[Shape, ...]] = {
     "take_along_axis": ((8, 6), (8, 2)),
     "scores_of": ((8, 6), (8, 2)),
     "random_routing": ((8, 2), (8, 2), (8,)),
+    "winners": ((8, 6), (1, 6)),
 }
 _PAIR = ProcessMesh([0, 1])
 
