@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,18 +15,28 @@ from numpy.typing import DTypeLike
 from simmesh.tensor import ops
 
 if TYPE_CHECKING:
+    from simmesh.tensor.dispatch import Op
     from simmesh.tensor.tensor import Tensor
 
 Axis = int | Sequence[int] | None
 
 
+@cache
+def _numpy_api() -> ModuleType:
+    """It is imported on first use, which keeps the start short."""
+    return import_module("simmesh.tensor.numpy_api")
+
+
 def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
+        op: Op = getattr(ops.elementwise, name)
+        operands = (other, self) if reflected else (self, other)
+        if isinstance(other, ArrayMethods):
+            return op(*operands)
         # Setting `__array_ufunc__` to None is how a class asks to have its own operator called.
         if other is None or isinstance(other, str) or getattr(other, "__array_ufunc__", 0) is None:
             return NotImplemented  # type: ignore[no-any-return]
-        operands = (other, self) if reflected else (self, other)
-        return ops.elementwise.binary(getattr(ops.elementwise, name), *operands)
+        return ops.elementwise.binary(op, *operands)
 
     return method
 
@@ -40,13 +53,14 @@ def _numpys(function: Callable[..., Any]) -> Callable[..., Tensor]:
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Tensor]:
     """As `_numpys`, but `keepdims` may also come straight after `axis`."""
+    name = function.__name__
 
     def method(self: Tensor, axis: Axis = None, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], int | np.bool_):
             args, kwargs = (), {"keepdims": args[0], **kwargs}
-        if args or kwargs.keys() - {"keepdims"}:
+        if args or len(kwargs) > ("keepdims" in kwargs):  # any other option
             return self.__array_function__(function, (), (self, axis, *args), kwargs)
-        return getattr(ops.reducing, function.__name__)(self, axis, kwargs.get("keepdims", False))
+        return getattr(ops.reducing, name)(self, axis, kwargs.get("keepdims", False))
 
     method.__doc__ = f"`np.{function.__name__}` of this tensor."
     return method
@@ -56,14 +70,10 @@ class ArrayMethods:
     """None of them changes the tensor."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        from simmesh.tensor import numpy_api
-
-        return numpy_api.call_ufunc(ufunc, method, inputs, kwargs)
+        return _numpy_api().call_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        from simmesh.tensor import numpy_api
-
-        return numpy_api.call(function, args, kwargs)
+        return _numpy_api().call(function, args, kwargs)
 
     __hash__ = object.__hash__
 

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import simmesh as sm
+from simmesh.tensor import numpy_api  # noqa: F401  it declares ops
+from simmesh.tensor.dispatch import OPS
 from tests.support import calls
 from tests.tensor.numpy_cases import AXES, function
 from tests.tensor.op_cases import check_op, values
@@ -200,3 +202,30 @@ def test_values_on_different_meshes_are_gathered_but_parameters_are_refused():
     assert np.array_equal(np.concatenate(parts()), np.concatenate([X, X]))
     with pytest.raises(sm.LayoutError, match="different meshes"):
         np.concatenate(parts(requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["fabs", "floor", "ceil", "trunc", "rint", "sign", "round", "heaviside", "fmax", "fmin", "fmod", "copysign", "arctan2"],
+)
+def test_an_op_with_a_kink_or_a_jump_names_the_side_that_it_is_on(name):
+    op, x = OPS[name], np.linspace(-2, 2, 4000)
+    operands = [x, np.full_like(x, -0.7)][: len(op.gradients)]
+    bends = np.abs(np.diff(op.kernel(*operands), 2)) > 1e-4
+    sides = op.branch(*operands)
+    assert bends.any() and (sides[2:] != sides[:-2])[bends].all()
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["np.round(x * 8) * x", "np.sort(x) * W.ravel()", "np.clip(x, 0, 0.1) * 99", "np.ptp(x, 1)"],
+)
+def test_verify_follows_a_choice_that_rounding_tips(text):
+    def build(mesh):
+        model = sm.nn.Linear(32, 12)
+        sm.RowWiseParallel().apply(model, mesh)
+        optimizer = sm.optim.SGD(0.01, model.parameters())
+        rows = np.random.default_rng(0).normal(size=(64, 32)).astype(ml_dtypes.bfloat16)
+        return sm.Scenario(model, optimizer, [rows], lambda m, x: function(text)(m(x)).var())
+
+    assert sm.verify(build, "mp=4", dtype="bfloat16").ok

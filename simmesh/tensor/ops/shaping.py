@@ -123,23 +123,26 @@ def swapaxes(x: Tensor, first: int, second: int) -> Tensor:
 def squeeze(x: Any, axis: Axis = None) -> Tensor:
     """`x` without axes of length 1: those in `axis`, or all."""
     tensor = as_tensor(x)
-    ones = [n for n, length in enumerate(tensor.shape) if length == 1]
-    axes = normalize_axis_tuple(ones if axis is None else axis, tensor.ndim)
+    axes = tuple(axis) if isinstance(axis, Sequence) else axis
+    shape = outline(tensor.shape).squeeze(axes).shape
+    if axes is None or not tensor.ndim:
+        return RESHAPE(tensor, shape=shape)
     before, after = _with_and_without(tensor.ndim, axes)
-    return RESHAPE(
-        tensor, shape=outline(tensor.shape).squeeze(axes).shape, text=f"{before}->{after}"
-    )
+    return RESHAPE(tensor, shape=shape, text=f"{before}->{after}")
 
 
 def expand_dims(x: Any, axis: int | Sequence[int]) -> Tensor:
     """`x` with a new axis of length 1 at each place in `axis`."""
     tensor = as_tensor(x)
-    shape = np.expand_dims(outline(tensor.shape), axis).shape
-    after, before = _with_and_without(len(shape), normalize_axis_tuple(axis, len(shape)))
+    axes = tuple(axis) if isinstance(axis, Sequence) else axis
+    shape = np.expand_dims(outline(tensor.shape), axes).shape
+    after, before = _with_and_without(len(shape), axes)
     return RESHAPE(tensor, shape=shape, text=f"{before}->{after}")
 
 
-def _with_and_without(ndim: int, axes: tuple[int, ...]) -> tuple[str, str]:
+@lru_cache(maxsize=1024)
+def _with_and_without(ndim: int, axis: int | tuple[int, ...]) -> tuple[str, str]:
+    axes = normalize_axis_tuple(axis, ndim)
     return letters(ndim, dict.fromkeys(axes, "_")), letters(ndim, dict.fromkeys(axes, ""))
 
 

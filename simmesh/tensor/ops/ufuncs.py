@@ -62,6 +62,7 @@ _DECLARED = [
         np.arctan2,
         lambda out, x, y: _over_square(y, np.hypot(x, y)),
         lambda out, x, y: _over_square(-x, np.hypot(x, y)),
+        branch=lambda x, y: np.signbit(x),  # it jumps from pi to -pi
     ),
     _op(np.logaddexp, lambda out, x, y: np.exp(x - out), lambda out, x, y: np.exp(y - out)),
     _op(np.logaddexp2, lambda out, x, y: np.exp2(x - out), lambda out, x, y: np.exp2(y - out)),
