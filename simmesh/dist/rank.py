@@ -47,7 +47,8 @@ class Rank:
 
     def _main(self) -> None:
         try:
-            with context.using(rank=self, stream=random.forked()):
+            made = context.current().layers_made.copy()
+            with context.using(rank=self, stream=random.forked(), layers_made=made):
                 self.result = self.work(self.position)
             self.steps.append(Finished())
         except (GreenletExit, KeyboardInterrupt):

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import count
 from typing import Any, Self
 
 from numpy.typing import DTypeLike
@@ -19,8 +17,6 @@ from simmesh.tensor.nested import dotted, named_leaves
 from simmesh.tensor.tensor import Tensor, as_dtype, as_tensor
 
 Hook = Callable[..., Any]
-
-_numbers: dict[str, Iterator[int]] = defaultdict(count)  # for each kind of layer
 
 
 class Layer:
@@ -71,7 +67,9 @@ class Layer:
     def _full_name(self) -> str:
         """As in Paddle, the third RMSNorm that is made is "rms_norm_2"."""
         kind = re.sub(r"(?<=.)(?=[A-Z][a-z])", "_", type(self).__name__).lower()
-        return f"{kind}_{next(_numbers[kind])}"
+        made = context.current().layers_made
+        made[kind] += 1
+        return f"{kind}_{made[kind] - 1}"
 
     def register_forward_pre_hook(self, hook: Hook, with_kwargs: bool = False) -> HookHandle:
         """`hook(layer, args)` may return new arguments. With `with_kwargs`, it is

@@ -14,6 +14,7 @@ from simmesh.tensor.signature import Factors
 # Functions that are no primitive, and the primitive that decides their placements.
 _BUILT_ON = {
     "argmax": "top_indices",
+    "clip": "clip_below",
     "embedding": "take",
     "expand_dims": "reshape",
     "linear": "matmul",

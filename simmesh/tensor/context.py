@@ -6,6 +6,7 @@ The layers above the core keep no globals. They change the context for the lengt
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -46,11 +47,12 @@ class Context(NamedTuple):
     stream: Stream
     interceptors: tuple[Interceptor, ...]  # outermost first, as are the scopes
     scopes: tuple[Scope, ...]
+    layers_made: Counter[str]  # of each kind, which is how they and their parameters are named
     rank: RankUnderWay | None = None
 
 
 # The stream starts seeded, since every process must draw the same weights.
-_START = Context(grad_enabled=True, stream=Stream(), interceptors=(), scopes=())
+_START = Context(True, Stream(), interceptors=(), scopes=(), layers_made=Counter())
 _current = ContextVar("simmesh", default=_START)
 current = _current.get
 

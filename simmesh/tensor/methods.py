@@ -57,7 +57,7 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Tensor]:
 
     def method(self: Tensor, axis: Axis = None, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], int | np.bool_):
-            args, kwargs = (), {"keepdims": args[0], **kwargs}
+            kwargs["keepdims"], args = bool(args[0]), args[1:]
         if args or len(kwargs) > ("keepdims" in kwargs):  # any other option
             return self.__array_function__(function, (), (self, axis, *args), kwargs)
         return getattr(ops.reducing, name)(self, axis, kwargs.get("keepdims", False))

@@ -293,3 +293,7 @@ def test_a_result_that_cannot_travel():
     else:
         with pytest.raises(TypeError, match="cannot go to the other processes"):
             sm.spawn(lambda: lambda: 3, "x=2")
+
+
+def test_every_rank_gives_its_parameters_the_same_names():
+    assert len(set(sm.spawn(lambda: sm.nn.Linear(1, 1).weight.name, "x=8").values())) == 1

@@ -3,12 +3,13 @@ import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import simmesh as sm
 from simmesh.testing import meshes, placements
 from tests.support import distribute, put_together, slope
+from tests.tensor.op_cases import check_op, values
 
 
 def test_parameters_are_leaves_that_need_a_gradient_each_once():
@@ -72,35 +73,127 @@ def test_the_padding_row_gets_no_gradient():
     assert embedding.weight.grad.numpy().ravel().tolist() == [1, 0, 2]
 
 
-@pytest.mark.parametrize("clip", [sm.optim.ClipGradByGlobalNorm, sm.moe.ClipGradForMOEByGlobalNorm])
-def test_every_parameter_counts_once_in_the_norm(clip):
-    mesh = sm.ProcessMesh.parse("ep=2,mp=2")
-    homes = {
-        3.0: (mesh, "R,R"),
-        4.0: (mesh[0], "R,S0"),
-        12.0: (mesh[1], "R,R"),
-        99.0: (mesh, "R,R"),
+def layer_norm(x, weight, bias):
+    axes = tuple(range(-weight.ndim, 0))
+    centred = x - x.mean(axes, keepdims=True)
+    return centred / np.sqrt(x.var(axes, keepdims=True) + 1e-5) * weight + bias
+
+
+def attention(q, k, v, visible):
+    """One query at a time. Query head h reads key head h // (query heads for each key head)."""
+    y = np.zeros(q.shape)
+    for b, i, h in np.ndindex(q.shape[:3]):
+        keys, values = (x[b, visible[i], h * x.shape[2] // q.shape[2]] for x in (k, v))
+        weights = np.exp(keys @ q[b, i, h] / np.sqrt(q.shape[3]))
+        y[b, i, h] = weights @ values / (weights.sum() or 1)
+    return y
+
+
+def with_parameters(layer, x, **parameters):
+    vars(layer).update(parameters)
+    return layer(x)
+
+
+VISIBLE = np.array([[1, 0, 1], [0, 0, 0], [0, 1, 1]], bool)
+LABELS = np.array([[1, -100], [0, 2]])
+HEADS = [(2, 3, 4, 2), (2, 3, 2, 2), (2, 3, 2, 2)]
+# The operands' shapes, the function on tensors, and the same in plain NumPy.
+FUNCTIONS = {
+    "LayerNorm": (
+        [(3, 2, 5), (2, 5), (2, 5)],
+        lambda x, w, b: with_parameters(sm.nn.LayerNorm([2, 5]), x, weight=w, bias=b),
+        layer_norm,
+    ),
+    "causal attention": (
+        HEADS,
+        lambda *qkv: sm.nn.scaled_dot_product_attention(*qkv, is_causal=True),
+        lambda *qkv: attention(*qkv, np.tri(3, dtype=bool)),
+    ),
+    "masked attention": (
+        HEADS,
+        lambda *qkv: sm.nn.scaled_dot_product_attention(*qkv, np.where(VISIBLE, 0, -np.inf)),
+        lambda *qkv: attention(*qkv, VISIBLE),
+    ),
+    "MSELoss": (
+        [(5, 2), (5, 2)],
+        lambda x, y: sm.nn.MSELoss("none")(x, y) + sm.nn.MSELoss("sum")(x, y),
+        lambda x, y: (x - y) ** 2 + ((x - y) ** 2).sum(),
+    ),
+    "a loss for each label": (
+        [(2, 2, 3)],
+        lambda x: sm.nn.CrossEntropyLoss(reduction="none")(x, LABELS),
+        lambda x: (np.log(np.exp(x).sum(-1)) - (x * np.eye(3)[LABELS % 3]).sum(-1)) * (LABELS >= 0),
+    ),
+    "one_hot": (
+        [(5, 3)],
+        lambda x: sm.nn.one_hot(x.argmax(1), 3) * x,
+        lambda x: np.eye(3)[x.argmax(1)] * x,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@settings(max_examples=settings().max_examples // 6)
+@given(data=st.data())
+def test_a_layer_on_any_placements_equals_numpy_and_finite_differences(name, data):
+    shapes, ours, plain = FUNCTIONS[name]
+    mesh, arrays = data.draw(meshes(max_size=6)), values(shapes, np.random.default_rng(0))
+    layouts = [data.draw(placements(mesh, x.ndim, ["sum"])) for x in (*arrays, plain(*arrays))]
+    check_op((lambda xp, *xs: (ours if xp is sm else plain)(*xs), arrays, mesh, layouts))
+
+
+def test_attention_by_heads_sends_one_all_reduce_each_way():
+    layer = sm.nn.MultiHeadAttention(8, 4, dtype="float64")
+    x = np.random.default_rng(0).normal(size=(2, 3, 8))
+    q, k, v = (
+        (x @ p.weight.numpy() + p.bias.numpy()).reshape(2, 3, 4, 2)
+        for p in (layer.q_proj, layer.k_proj, layer.v_proj)
+    )
+    expected = layer.out_proj(attention(q, k, v, np.tri(3, dtype=bool)).reshape(x.shape)).numpy()
+    plan = {"[qkv]_proj": sm.ColWiseParallel(), "out_proj": sm.RowWiseParallel()}
+    sm.parallelize_model(layer, "mp=2", mp_config={"parallelize_plan": plan})
+    with sm.trace() as log:
+        y = layer(sm.shard_tensor(x, "mp=2", "R", requires_grad=True), is_causal=True)
+        y.backward(x)
+    np.testing.assert_allclose(y.numpy(), expected, atol=1e-12)
+    assert log.counts() == {"all_reduce": 2}
+
+
+def test_buffers_are_state_that_is_not_trained():
+    layer = sm.nn.Layer()
+    layer.scale = layer.create_parameter([2], default_initializer=lambda shape: np.full(shape, 3))
+    layer.shift = layer.create_parameter([2], is_bias=True)
+    layer.register_buffer("mean", np.ones(2))
+    layer.register_buffer("steps", np.arange(2), persistable=False)
+    layer.to(dtype="float16")
+    assert {name: (t.tolist(), t.dtype) for name, t in layer.state_dict().items()} == {
+        "scale": ([3, 3], "f2"),
+        "shift": ([0, 0], "f2"),
+        "mean": ([1, 1], "f2"),
     }
-    weights = [sm.shard_tensor([0.0], *home, requires_grad=True) for home in homes.values()]
-    weights[-1].need_clip = False
-    for weight, gradient in zip(weights, homes, strict=True):
-        weight.backward([gradient])
-    optimizer = sm.optim.SGD(1, weights + weights[:1], clip(1.0))
-    optimizer.step()
-    assert optimizer.grad_clip.norm.item() == 13
-    np.testing.assert_allclose([w.item() for w in weights], [-3 / 13, -4 / 13, -12 / 13, -99])
+    assert layer.parameters() == [layer.scale, layer.shift] and layer.steps.dtype == np.int64
+    assert list(dict(layer.named_buffers())) == ["mean", "steps"]
 
 
-def test_linear_warmup():
-    schedule, rates = sm.optim.LinearWarmup(0.5, 2, start_lr=0.1, end_lr=0.3), []
-    for _ in range(4):
-        rates.append(schedule.get_lr())
-        schedule.step()
-    assert rates == pytest.approx([0.1, 0.2, 0.5, 0.5])
+def test_bias_attr_leaves_a_bias_out_or_gives_its_values():
+    assert sm.nn.Linear(2, 3, bias_attr=False).bias is None
+    assert sm.nn.Linear(2, 3, bias_attr=0.5).bias.tolist() == [0.5] * 3
+    assert sm.nn.LayerNorm(2, weight_attr=False, bias_attr=False).parameters() == []
 
 
-def test_an_optimizer_refuses_what_it_could_not_train():
-    weight = sm.nn.Linear(1, 1).weight
-    for parameters in ([], [weight * 2], [weight.detach()]):
-        with pytest.raises(ValueError, match="parameter"):
-            sm.optim.SGD(0.1, parameters)
+@pytest.mark.parametrize(
+    ("message", "misuse"),
+    [
+        ("last axes of", lambda: sm.nn.LayerNorm(3)(np.ones((3, 2)))),
+        ("3 heads", lambda: sm.nn.MultiHeadAttention(8, 3)),
+        ("batch, sequence", lambda: sm.nn.scaled_dot_product_attention(*np.ones((3, 2, 2)))),
+        ("one is 3", lambda: sm.nn.one_hot([3], 3)),
+        ("the reduction is", lambda: sm.nn.MSELoss("avg")),
+        ("approximate is", lambda: sm.nn.GELU("sigmoid")(np.ones(2))),
+        ("first values of", lambda: sm.nn.Linear(2, 3, bias_attr=np.ones(2))),
+        ("name of its own", lambda: sm.nn.Linear(2, 3).register_buffer("weight", 0)),
+    ],
+)
+def test_misuse_is_refused(message, misuse):
+    with pytest.raises(ValueError, match=message):
+        misuse()

@@ -85,13 +85,14 @@ def test_bfloat16_is_rounded_once_for_each_function():
         np.testing.assert_array_equal(call(x).numpy(), expected, strict=True)
 
 
-def test_gradients_at_zeros_are_finite():
+def test_gradients_at_zeros_and_bounds():
     def gradient(call, values):
         x = sharded(np.array(values, float), requires_grad=True)
         call(x).sum().backward()
         return x.grad.tolist()
 
     assert gradient(np.prod, [2, 0, 3]) == [0, 6, 0] and gradient(np.prod, [0, 0, 3]) == [0, 0, 0]
+    assert gradient(lambda x: x.clip(0, 1), [-1, 0, 1, 2]) == [0, 1, 1, 0]
     assert gradient(np.cumprod, [2, 0, 3]) == [1, 8, 0]
     assert gradient(np.linalg.norm, [0, 0]) == gradient(np.std, [1, 1]) == [0, 0]
 
@@ -204,10 +205,13 @@ def test_values_on_different_meshes_are_gathered_but_parameters_are_refused():
         np.concatenate(parts(requires_grad=True))
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["fabs", "floor", "ceil", "trunc", "rint", "sign", "round", "heaviside", "fmax", "fmin", "fmod", "copysign", "arctan2"],
-)
+BENT = """
+    fabs floor ceil trunc rint sign round heaviside fmax fmin fmod copysign arctan2 clip_below
+    clip_above
+"""
+
+
+@pytest.mark.parametrize("name", BENT.split())
 def test_an_op_with_a_kink_or_a_jump_names_the_side_that_it_is_on(name):
     op, x = OPS[name], np.linspace(-2, 2, 4000)
     operands = [x, np.full_like(x, -0.7)][: len(op.gradients)]
@@ -217,15 +221,20 @@ def test_an_op_with_a_kink_or_a_jump_names_the_side_that_it_is_on(name):
 
 
 @pytest.mark.parametrize(
-    "text",
-    ["np.round(x * 8) * x", "np.sort(x) * W.ravel()", "np.clip(x, 0, 0.1) * 99", "np.ptp(x, 1)"],
+    ("text", "op"),
+    [
+        ("np.round(x * 8) % 2 * x", "round"),
+        ("np.sort(x) * W.ravel()", "argsort"),
+        ("np.clip(x, 0, 1)", "clip_below"),
+    ],
 )
-def test_verify_follows_a_choice_that_rounding_tips(text):
+def test_verify_follows_a_choice_that_rounding_tips(text, op):
     def build(mesh):
         model = sm.nn.Linear(32, 12)
         sm.RowWiseParallel().apply(model, mesh)
         optimizer = sm.optim.SGD(0.01, model.parameters())
-        rows = np.random.default_rng(0).normal(size=(64, 32)).astype(ml_dtypes.bfloat16)
+        rows = np.random.default_rng(0).normal(size=(256, 32)).astype(ml_dtypes.bfloat16)
         return sm.Scenario(model, optimizer, [rows], lambda m, x: function(text)(m(x)).var())
 
-    assert sm.verify(build, "mp=4", dtype="bfloat16").ok
+    report = sm.verify(build, "mp=4", dtype="bfloat16")
+    assert report.ok and report.coverage.choices[op]

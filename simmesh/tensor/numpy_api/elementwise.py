@@ -19,9 +19,8 @@ from simmesh.tensor.numpy_api.gathering import (
 )
 from simmesh.tensor.numpy_api.protocol import implements
 from simmesh.tensor.ops import elementwise, indexing, shaping
-from simmesh.tensor.ops.elementwise import maximum, minimum
 from simmesh.tensor.ops.products import matmul
-from simmesh.tensor.ops.ufuncs import BY_UFUNC, ELEMENTWISE, ROUND
+from simmesh.tensor.ops.ufuncs import BY_UFUNC, CLIP_ABOVE, CLIP_BELOW, ELEMENTWISE, ROUND
 from simmesh.tensor.placing import reduced
 from simmesh.tensor.tensor import Tensor, as_dtype, as_operands, as_tensor
 
@@ -29,7 +28,7 @@ from simmesh.tensor.tensor import Tensor, as_dtype, as_operands, as_tensor
 _DIRECT: dict[np.ufunc, Function] = {
     **{f: partial(elementwise.binary, op) if f.nin == 2 else op for f, op in BY_UFUNC.items()},
     np.matmul: matmul,
-    np.divmod: lambda x, y: divmod(*map(reduced, as_operands(x, y))),
+    np.divmod: lambda x, y: Tensor.__divmod__(*as_operands(x, y)),
     np.ldexp: lambda x, exponent: BY_UFUNC[np.ldexp](as_tensor(x), as_tensor(exponent)),
 }
 # The function that a ufunc's method amounts to.
@@ -117,8 +116,8 @@ def clip(
     if a.dtype.kind in "iu":  # a Python integer beyond the dtype's range clips nothing
         low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
-    a = a if low is None else maximum(a, low)
-    return a if high is None else minimum(a, high)
+    a = a if low is None else CLIP_BELOW(*as_operands(a, low))
+    return a if high is None else CLIP_ABOVE(*as_operands(a, high))
 
 
 @implements(np.round, np.around)
@@ -156,12 +155,12 @@ def astype(x: Tensor, dtype: DTypeLike, copy: bool = True) -> Tensor:
 
 @implements(np.tril)
 def tril(m: Tensor, k: int = 0) -> Tensor:
-    return elementwise.where(np.tri(*m.shape[-2:], k=k, dtype=bool), m, np.zeros((), m.dtype))
+    return elementwise.where(np.tril(np.ones(m.shape[-2:], bool), k), m, np.zeros((), m.dtype))
 
 
 @implements(np.triu)
 def triu(m: Tensor, k: int = 0) -> Tensor:
-    return elementwise.where(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), np.zeros((), m.dtype), m)
+    return elementwise.where(np.triu(np.ones(m.shape[-2:], bool), k), m, np.zeros((), m.dtype))
 
 
 @implements(np.full_like)

@@ -87,7 +87,7 @@ class WritableTensor(Tensor):
         self[...] = value
 
     def sort(self, *args: Any, **kwargs: Any) -> None:
-        self.value = np.sort(self, *args, **kwargs).value
+        self.set_value(np.sort(self, *args, **kwargs))
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
         return super().astype(dtype, copy=copy)

@@ -40,8 +40,9 @@ def einsum(
         raise TypeError(f"cannot cast {refused[0]} to {wanted} under the rule {casting!r}")
     pairs = list(zip(terms, tensors, strict=True))
     long = {letter for term, x in pairs for letter, n in zip(term, x.shape, strict=True) if n != 1}
-    terms, plain = zip(*(_plain(term, x.astype(wanted), long) for term, x in pairs), strict=True)
-    return EINSUM(*plain, subscripts=f"{','.join(terms)}->{result}")
+    plain = [_plain(term, x.astype(wanted), long) for term, x in pairs]
+    subscripts = f"{','.join(term for term, _ in plain)}->{result}"
+    return EINSUM(*(x for _, x in plain), subscripts=subscripts)
 
 
 def _as_text(operands: Sequence[Any]) -> list[Any]:
@@ -75,10 +76,8 @@ def _plain(term: str, x: Tensor, long: set[str]) -> tuple[str, Tensor]:
             first, last = term.index(letter), term.rindex(letter)
             if x.shape[first] != x.shape[last]:
                 raise ValueError(f"the axes {letter} of {x} differ in length: it has no diagonal")
-            x, term = (
-                diagonal(x, 0, first, last),
-                term[:last].replace(letter, "", 1) + term[last + 1 :] + letter,
-            )
+            x = diagonal(x, 0, first, last)
+            term = term[:first] + term[first + 1 : last] + term[last + 1 :] + letter
     broadcast = [axis for axis, letter in enumerate(term) if x.shape[axis] == 1 and letter in long]
     kept = "".join(letter for axis, letter in enumerate(term) if axis not in broadcast)
     return kept, x.squeeze(broadcast) if broadcast else x
@@ -86,7 +85,7 @@ def _plain(term: str, x: Tensor, long: set[str]) -> tuple[str, Tensor]:
 
 @implements(np.tensordot)
 def tensordot(a: Tensor, b: Tensor, axes: Any = 2) -> Tensor:
-    pair = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    pair: Any = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     left, right = normalize_axis_tuple(pair[0], a.ndim), normalize_axis_tuple(pair[1], b.ndim)
     if [a.shape[n] for n in left] != [b.shape[n] for n in right]:
         raise ValueError(f"the axes {left} of {a} are not as long as the axes {right} of {b}")

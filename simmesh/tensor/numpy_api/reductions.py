@@ -12,12 +12,13 @@ from numpy.typing import DTypeLike
 
 from simmesh.comm.reductions import is_narrow
 from simmesh.tensor.methods import Axis
-from simmesh.tensor.numpy_api.protocol import FORMS, implements
+from simmesh.tensor.numpy_api.protocol import implements
 from simmesh.tensor.numpy_api.views import broadcast_to
 from simmesh.tensor.ops import elementwise, reducing
 from simmesh.tensor.ops.elementwise import maximum, minimum, sqrt
 from simmesh.tensor.ops.reducing import MAX, MIN, axes_of
 from simmesh.tensor.ops.shaping import expand_dims
+from simmesh.tensor.ops.ufuncs import BY_UFUNC
 from simmesh.tensor.placing import reduced
 from simmesh.tensor.tensor import Tensor, as_tensor
 
@@ -132,7 +133,7 @@ def count_nonzero(a: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Te
 
 
 @implements(np.mean)
-def mean(
+def _mean(
     a: Tensor,
     axis: Axis = None,
     dtype: DTypeLike | None = None,
@@ -150,7 +151,7 @@ def mean(
 @implements(np.average)
 def average(a: Tensor, axis: Axis = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
     if weights is None:
-        return mean(a, axis, keepdims=keepdims)
+        return _mean(a, axis, keepdims=keepdims)
     weights = as_tensor(weights)
     if weights.shape != a.shape:
         axes = axes_of(a, axis)
@@ -159,8 +160,8 @@ def average(a: Tensor, axis: Axis = None, weights: Any = None, *, keepdims: bool
         others = [n for n in range(a.ndim) if n not in axes]
         weights = expand_dims(weights.transpose(np.argsort(axes).tolist()), others)
     dtype = np.promote_types(np.float64 if a.dtype.kind in "biu" else a.dtype, weights.dtype)
-    weights = reduced(weights.astype(dtype))
-    return (a.astype(dtype) * weights).sum(axis, keepdims) / weights.sum(axis, keepdims)
+    shares = reduced(weights.astype(dtype))
+    return (a.astype(dtype) * shares).sum(axis, keepdims) / shares.sum(axis, keepdims)
 
 
 def _spread(finish: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -180,7 +181,7 @@ def _spread(finish: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
         if ddof and correction is not None:
             raise ValueError("ddof and correction mean the same: give one of them")
         a, dtype = _inexact(reduced(a), dtype)
-        centre = FORMS[np.mean](a, axis, keepdims=True, where=where) if mean is None else mean
+        centre = _mean(a, axis, keepdims=True, where=where) if mean is None else mean
         distances = _masked(a - reduced(as_tensor(centre)), where, 0)
         total = reduced(_squares(distances).sum(axis, keepdims))
         freedom = maximum(_count(a, axis, keepdims, where) - (correction or ddof), 0)
@@ -210,7 +211,7 @@ def _skipping_nan(form: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 implements(np.nansum)(_skipping_nan(sum_))
 implements(np.nanprod)(_skipping_nan(prod))
-implements(np.nanmean)(_skipping_nan(mean))
+implements(np.nanmean)(_skipping_nan(_mean))
 
 
 def _extreme_of_numbers(form: Callable[..., Tensor], loser: float) -> Callable[..., Tensor]:
@@ -240,7 +241,7 @@ def vector_norm(x: Tensor, *, axis: Axis = None, keepdims: bool = False, ord: An
     elif ord == -np.inf:
         result = abs(x).min(axis, keepdims)
     elif ord == 0:
-        result = np.sign(abs(x)).sum(axis, keepdims)
+        result = BY_UFUNC[np.sign](abs(x)).sum(axis, keepdims)
     elif ord == 1:
         result = abs(x).sum(axis, keepdims)
     else:

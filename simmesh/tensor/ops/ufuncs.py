@@ -93,6 +93,10 @@ BY_UFUNC = {
     if isinstance(op, Op) and isinstance(op.kernel, np.ufunc)
 }
 
+# Unlike maximum and minimum, these give x all of the gradient at a tie, as Paddle and PyTorch do.
+_UNLESS_CLIPPED = (lambda g, out, x, y: g * (out == x), lambda g, out, x, y: g * (out != x))
+CLIP_BELOW = Op("clip_below", np.maximum, _UNLESS_CLIPPED, TWO, branch=np.less)
+CLIP_ABOVE = Op("clip_above", np.minimum, _UNLESS_CLIPPED, TWO, branch=np.greater)
 ROUND = Op("round", np.round, [flat], ONE, branch=np.round)
 # Any other function of single elements, such as `isnan` or one of SciPy's. It has no gradient.
 ELEMENTWISE = Op(
