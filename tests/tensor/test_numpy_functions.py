@@ -220,21 +220,18 @@ def test_an_op_with_a_kink_or_a_jump_names_the_side_that_it_is_on(name):
     assert bends.any() and (sides[2:] != sides[:-2])[bends].all()
 
 
-@pytest.mark.parametrize(
-    ("text", "op"),
-    [
-        ("np.round(x * 8) % 2 * x", "round"),
-        ("np.sort(x) * W.ravel()", "argsort"),
-        ("np.clip(x, 0, 1)", "clip_below"),
-    ],
-)
-def test_verify_follows_a_choice_that_rounding_tips(text, op):
+def test_verify_follows_the_choices_that_rounding_tips():
+    def loss(model, rows):
+        x = model(rows)
+        steps = np.round(x * 8) % 2 + np.floor(x * 4) + np.signbit(x)
+        return (steps * x + np.sort(x) * np.arange(12, dtype=x.dtype) + np.clip(x, -0.5, 0.5)).var()
+
     def build(mesh):
         model = sm.nn.Linear(32, 12)
         sm.RowWiseParallel().apply(model, mesh)
-        optimizer = sm.optim.SGD(0.01, model.parameters())
         rows = np.random.default_rng(0).normal(size=(256, 32)).astype(ml_dtypes.bfloat16)
-        return sm.Scenario(model, optimizer, [rows], lambda m, x: function(text)(m(x)).var())
+        return sm.Scenario(model, sm.optim.SGD(0.01, model.parameters()), [rows], loss)
 
     report = sm.verify(build, "mp=4", dtype="bfloat16")
-    assert report.ok and report.coverage.choices[op]
+    ops = {"round", "floor", "elementwise", "argsort", "clip_below", "clip_above"}
+    assert report.ok and ops <= set(report.coverage.choices)
