@@ -15,13 +15,12 @@ from tests.tensor.op_cases import check_op, values
 # Over 4 ranks every axis is uneven, and has an empty shard.
 MESH = sm.ProcessMesh.parse("a=4")
 
-pytestmark = pytest.mark.one_process
-
 
 def sharded(array=X, placements="S0", **options):
     return sm.shard_tensor(array, MESH, placements, **options)
 
 
+@pytest.mark.one_process
 @pytest.mark.parametrize("text", AXES)
 def test_a_call_is_numpys_and_communicates_only_along_its_own_axes(text):
     call = function(text)
@@ -63,6 +62,13 @@ def test_along_a_split_axis_a_reduction_sends_results_and_the_rest_gather_once(t
     with sm.trace() as log:
         function(text)(sharded())
     assert calls(log) == [(kind, "a") for kind in kinds]
+
+
+def test_heads_are_repeated_on_the_rank_that_holds_them():
+    heads = np.arange(16.0).reshape(2, 8)
+    with sm.trace() as log:
+        repeated = np.repeat(sharded(heads, "S1"), 3, axis=1)
+    assert not log.collectives and np.array_equal(repeated, np.repeat(heads, 3, axis=1))
 
 
 @pytest.mark.parametrize(
@@ -211,6 +217,7 @@ BENT = """
 """
 
 
+@pytest.mark.one_process
 @pytest.mark.parametrize("name", BENT.split())
 def test_an_op_with_a_kink_or_a_jump_names_the_side_that_it_is_on(name):
     op, x = OPS[name], np.linspace(-2, 2, 4000)
@@ -223,8 +230,8 @@ def test_an_op_with_a_kink_or_a_jump_names_the_side_that_it_is_on(name):
 def test_verify_follows_the_choices_that_rounding_tips():
     def loss(model, rows):
         x = model(rows)
-        steps = np.round(x * 8) % 2 + np.floor(x * 4) + np.signbit(x)
-        return (steps * x + np.sort(x) * np.arange(12, dtype=x.dtype) + np.clip(x, -0.5, 0.5)).var()
+        rough = (np.round(x * 8) + np.floor(x * 4) + np.greater(x, 0.25)) % 2 - 0.5
+        return (rough * (np.sort(x) + np.clip(x, -0.5, 0.5))).mean()
 
     def build(mesh):
         model = sm.nn.Linear(32, 12)

@@ -54,7 +54,13 @@ def roll(a: Tensor, shift: Any, axis: Any = None) -> Tensor:
 
 @implements(np.repeat)
 def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
-    return _rearranged(*_along(a, axis), np.repeat, _numbers(repeats))
+    (a, axis), counts = _along(a, axis), _numbers(repeats)
+    if not isinstance(counts, int | np.integer) or counts < 2:
+        return _rearranged(a, axis, np.repeat, counts)
+    # Copies stay beside their original, so an axis that is split evenly need not be gathered.
+    column = expand_dims(a, axis + 1)
+    copies = broadcast_to(column, with_length(column.shape, axis + 1, int(counts)))
+    return copies.reshape(with_length(a.shape, axis, a.shape[axis] * int(counts)))
 
 
 @implements(np.tile)

@@ -94,7 +94,9 @@ TOP_INDICES = Op(
 
 
 def axes_of(x: Tensor, axis: Axis) -> tuple[int, ...]:
-    return tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    if axis is None or (not x.ndim and axis in (0, -1)):  # NumPy lets a number have that axis
+        return tuple(range(x.ndim))
+    return normalize_axis_tuple(axis, x.ndim)
 
 
 def sum(x: Tensor, axis: Axis, keepdims: bool) -> Tensor:
