@@ -98,9 +98,7 @@ def _scenario(report: Report) -> Iterator[str]:
         yield _p(f"It matches over {counted(len(report.losses), 'step')}.")
     if report.tie_flips:
         yield _p(f"Routes that flipped within rounding, and were followed: {report.tie_flips:,}")
-    if report.not_compared:
-        names = listing("output", report.not_compared)
-        yield _p(f"Not compared, since the runs call them differently: {names}")
+    yield from map(_p, [f"Compared: {report.coverage}.", *report.notes])
     if report.losses:
         yield _figure("Loss", loss_figure(report.losses, report.reference_losses))
         pairs = enumerate(zip(report.losses, report.reference_losses, strict=False))

@@ -33,7 +33,10 @@ def print_reports(reports: Sequence[Report], processes: int, console: Console) -
     if failed:
         console.print(plain(f"mismatch: {failed} of {count} ({run})", "bold red"))
     else:
-        console.print(plain(f"match: parallel equals replicated in {count} ({run})", "bold green"))
+        verdict = f"match: parallel equals replicated in {count} ({run})"
+        if undecided := sum(len(report.undecided) for report in reports):
+            verdict += f"; {undecided:,} undecided"
+        console.print(plain(verdict, "bold green"), soft_wrap=True)
 
 
 def _sections(report: Report) -> Iterator[RenderableType]:

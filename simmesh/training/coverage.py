@@ -23,6 +23,7 @@ class Coverage:
     """What was compared, over all steps.
 
     compared: the names, by role. A weight that never moved has no update among them.
+    ranks: those that held any of them.
     undecided: the names of those that were, in some step, too small or too noisy to tell.
     idle_dims: mesh dims along which all ranks did the same.
     unpaired_buffers: those that only one run has, or that have another shape there.
@@ -32,6 +33,7 @@ class Coverage:
     """
 
     compared: dict[Role, set[str]] = field(default_factory=lambda: defaultdict(set))
+    ranks: set[int] = field(default_factory=set)
     undecided: dict[str, None] = field(default_factory=dict)
     idle_dims: list[str] = field(default_factory=list)
     unpaired_buffers: list[str] = field(default_factory=list)
@@ -43,12 +45,14 @@ class Coverage:
         return len(self.compared[role] - self.undecided.keys())
 
     def __str__(self) -> str:
-        """Such as "4 parameters, 1 activation, 4 gradients, 0 updates; 2 undecided"."""
+        """Such as "4 parameters, 1 activation, 4 gradients, 0 updates on 2 ranks; 2 undecided"."""
         counts = {role: self.count(role) for role in _COUNTED}
         parts = [
             f"{n:,} {role}{'s' * (n != 1)}" for role, n in counts.items() if n or role != "buffer"
         ]
-        return ", ".join(parts) + f"; {len(self.undecided):,} undecided" * bool(self.undecided)
+        ranks = f"{len(self.ranks):,} rank{'s' * (len(self.ranks) != 1)}"
+        undecided = f"; {len(self.undecided):,} undecided" if self.undecided else ""
+        return f"{', '.join(parts)} on {ranks}{undecided}"
 
     def notes(self, finished: bool) -> Iterator[str]:
         """What a match does not vouch for. A run that was not `finished` stopped at a mismatch."""
@@ -69,6 +73,7 @@ class Coverage:
 
     def to_json(self) -> dict[str, Any]:
         return {f"{role}s": self.count(role) for role in _COUNTED} | {
+            "ranks": sorted(self.ranks),
             "idle_dims": self.idle_dims,
             "measured_steps": self.measured_steps,
             "choices": dict(sorted(self.choices.items())),

@@ -124,7 +124,8 @@ class Report(Drawable):
     def __repr__(self) -> str:
         steps = f"{len(self.losses)} step{'s' * (len(self.losses) != 1)}"
         verdict = f"matches one rank over {steps}" if self.ok else f"first mismatch at {self.first}"
-        return f"{self.name} on {self.mesh}: {verdict}"
+        undecided = f"; {len(self.undecided):,} undecided" if self.ok and self.undecided else ""
+        return f"{self.name} on {self.mesh}: {verdict}{undecided}"
 
     def to_json(self) -> dict[str, Any]:
         def numbers(values: list[float]) -> list[float | None]:
@@ -137,7 +138,7 @@ class Report(Drawable):
             "losses": numbers(self.losses),
             "reference_losses": numbers(self.reference_losses),
             "first": self.first and self.first.to_json(),
-            "coverage": self.coverage.to_json(),
+            "coverage": self.coverage.to_json() | {"steps": len(self.losses)},
             "notes": self.notes,
             "undecided": self.undecided,
             "not_compared": self.not_compared,

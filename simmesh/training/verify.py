@@ -60,7 +60,7 @@ def verify(
     ...     return sm.Scenario(model, optimizer, batches, lambda net, x: (net(x) ** 2).mean())
     >>> report = sm.verify(build, "dp=2")
     >>> report.ok, str(report.coverage)
-    (True, '2 parameters, 1 activation, 2 gradients, 2 updates')
+    (True, '2 parameters, 1 activation, 2 gradients, 2 updates on 2 ranks')
     """
     mesh, allowed = as_mesh(mesh), precision_of("float64" if precision is None else precision)
     if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):
