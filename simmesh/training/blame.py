@@ -23,7 +23,7 @@ def culprit(
             if ours.retains_grad and ours.grad is not None and theirs.grad is not None:
                 pair = Pair("grad", "", "activation_gradient", ours.grad.value, theirs.grad.value)
                 twins = {"grad": twin[0].grad.value} if twin and twin[0].grad is not None else {}
-                if not Judge([pair], mesh, may_turn).findings(replay.precision, twins)[0].ok:
+                if not Judge([pair], mesh, may_turn).findings(replay.precision, [twins])[0].ok:
                     return False
         return True
 

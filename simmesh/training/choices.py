@@ -9,7 +9,7 @@ stand only where those operands are within rounding of its own, which `replay.py
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,13 +150,13 @@ class _Chooser:
 
 
 class Follower(_Chooser):
-    """Chooses by the parallel run's operands, but for the turns that are `barred`."""
+    """Chooses by the parallel run's operands, but for the elements that are `barred` at a turn."""
 
     def __init__(
         self,
         sites: Sites,
         recorded: tuple[dict[str, list[Operands]], dict[str, list[Operands]]],
-        barred: Collection[Turn],
+        barred: Mapping[Turn, np.ndarray],
     ) -> None:
         super().__init__(sites)
         (self._ordered, self._pieces), self._barred = recorded, barred
@@ -167,13 +167,17 @@ class Follower(_Chooser):
         return self._ordered[site][count] if count < len(self._ordered[site]) else None
 
     def _choose(self, turn: Turn, call: _Call, own: np.ndarray) -> Choice:
-        site, used = turn[0], None
-        if turn not in self._barred:
+        site, used, barred = turn[0], None, self._barred.get(turn, np.zeros((), bool))
+        if not barred.all() and barred.shape in ((), call.own[0].shape):
             pieces = self._pieces[site] if self._misses[site] < _GIVE_UP else []
             used = counterpart(call.own, self._likely(*turn), pieces)
             self._misses[site] = 0 if used else self._misses[site] + 1
         if used is None or all(theirs is mine for theirs, mine in zip(used, call.own, strict=True)):
             return Choice(call.op, call.own, call.own, own, np.zeros((), bool))
+        used = [
+            np.where(barred, mine, theirs) if mine.shape == barred.shape else theirs
+            for theirs, mine in zip(used, call.own, strict=True)
+        ]
         outcome = call.outcome(used)
         return Choice(call.op, call.own, used, outcome, outcome != own)
 

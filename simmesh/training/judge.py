@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from simmesh.comm.device import to_host
 from simmesh.comm.reductions import is_float
 from simmesh.compare.verdict import Context, Finding, compare
 from simmesh.formats.precision import Precision, precision_of
+from simmesh.formats.stored import Role
 from simmesh.layout import Placements, ProcessMesh, R
 from simmesh.tensor import Tensor
 from simmesh.tensor.distarray import DistArray
@@ -18,16 +20,25 @@ from simmesh.training.looking import on_mesh, seen, whole
 from simmesh.training.pairs import Pair
 from simmesh.training.updates import change, changes_by_rank
 
-_TIGHT = 32  # times eps in float32. In 16 bits that would hide real bugs, so there it is eps
+Twin = Mapping[str, DistArray]  # the tensors of a twin, by the pairs' names
+
+_TIGHT_UPDATE = 32  # times eps in float32. Both optimizers get the same bits, so little differs
 _USELESS = 0.5  # a limit so wide that a tensor of half the size would pass
+_REACH = 16  # an error up to so many times the noise may be noise
+_NOISE = "Too small or too noisy to tell from rounding."
 
 
-def tight_limit(dtype: np.dtype) -> float | None:
-    """The relative error that passes with no more ado. None leaves it to the engine."""
+def tight_limit(dtype: np.dtype, role: Role = "activation") -> float | None:
+    """The relative error that passes with no more ado. None leaves it to the engine.
+
+    In 16 bits the engine's would hide real bugs, so there it is one rounding.
+    """
     if not is_float(dtype) or dtype.itemsize > 4:
         return None
     precision = precision_of(dtype)
-    return precision.eps * (1 if precision.coarse else _TIGHT)
+    if precision.coarse:
+        return precision.eps
+    return _TIGHT_UPDATE * precision.eps if role == "update" else None
 
 
 class Judge:
@@ -48,60 +59,91 @@ class Judge:
         self._mesh, self._may_turn = mesh, may_turn
         self._roles = {pair.name: pair.role for pair in pairs}
         self._references = _Compared({pair.name: pair for pair in self.pairs})
-        self._tight_contexts: dict[np.dtype, Context] = {}
-        self._tight: dict[str, Finding] = {}
-        self._identical = {pair.name for pair in self.pairs if _is_identical(pair)}
+        self._tight_contexts: dict[tuple[np.dtype, float | None], Context] = {}
+        self._tight = {pair.name: _exact(pair) for pair in self.pairs if _is_identical(pair)}
+        self._identical = set(self._tight)
+        self._twins: dict[str, Pair] = {}  # each with the farthest twin in the reference's place
+        self._noise: dict[str, float] = {}  # that twin's largest distance in any element
+        self.drowned: dict[str, float] = {}  # the noise of the tensors that are nothing else
 
-    def meets_tight_limits(self) -> bool:
-        return all(self._tightly(pair).ok for pair in self.pairs)
+    def tight_findings(self, drowned: Mapping[str, float] = {}) -> list[Finding] | None:
+        """None if a tensor misses the tight limit. `drowned` is from an earlier step's judge."""
+        findings = []
+        for pair in self.pairs:
+            is_noise = pair.name in drowned and _gap(pair) <= _REACH * drowned[pair.name]
+            found = _undecided(pair) if is_noise else self._tightly(pair)
+            if not found.matches and found.message != _NOISE:
+                return None
+            findings.append(found)
+        return findings
 
-    def tight_findings(self) -> list[Finding]:
-        return list(map(self._tightly, self.pairs))
-
-    def findings(self, precision: Precision, twins: Mapping[str, DistArray]) -> list[Finding]:
-        """By the noise that a twin shows. `twins` has its tensors, by the pairs' names."""
+    def findings(self, precision: Precision, twins: Iterable[Twin]) -> list[Finding]:
+        """By the noise that the first twin shows. The others are asked where a tensor fails."""
+        twins = iter(twins)
+        self._add(next(twins, {}))
         context = Context(
             precision.name,
             references=self._references,
-            twins=self._twins(twins),
+            twins=_Compared(self._twins),
             roles=self._roles,
             straight=True,
         )
-        findings = []
+        findings, settled = [], False
         for pair in self.pairs:
-            found = self._tightly(pair) if pair.name in self._identical else self._by(context, pair)
-            if not found.ok or found.undecided or found.tolerance >= _USELESS:
-                found = tight if (tight := self._tightly(pair)).ok else found
-            findings.append(replace(found, undecided=True) if _says_nothing(found) else found)
+            found = self._by_noise(context, pair)
+            while not (found.ok or settled) and _gap(pair) < math.inf and (twin := next(twins, {})):
+                self._add(twin)
+                found = self._by_noise(context, pair)
+                if _gap(pair) > _REACH**2 * self._noise.get(pair.name, 0):
+                    break
+            settled |= not found.ok and not (self._may_turn and pair.role == "activation")
+            findings.append(found)
         return findings
 
-    def _twins(self, twins: Mapping[str, DistArray]) -> Mapping[str, np.ndarray]:
-        values = dict(zip(twins, seen(list(twins.values())), strict=True))
-        return _Compared(
-            {
-                pair.name: pair._replace(reference=values[pair.name])
-                for pair in self.pairs
-                if pair.name in values and values[pair.name].shape == pair.reference.shape
-            }
-        )
+    def _add(self, twin: Twin) -> None:
+        values = dict(zip(twin, seen(list(twin.values())), strict=True))
+        for pair in self.pairs:
+            if (value := values.get(pair.name)) and value.shape == pair.reference.shape:
+                noise = _distance(whole(value), whole(pair.reference))
+                if self._noise.get(pair.name, -1) < noise < math.inf:
+                    self._twins[pair.name] = pair._replace(reference=value)
+                    self._noise[pair.name] = noise
+
+    def _by_noise(self, context: Context, pair: Pair) -> Finding:
+        tight, noise = self._tight.get(pair.name), self._noise.get(pair.name, 0.0)
+        if tight and (tight.matches or tight.message == _NOISE):
+            return tight
+        could_be_noise = noise and not pair.before and _gap(pair) <= _REACH * noise
+        if could_be_noise and noise >= _USELESS * _distance(whole(pair.reference), np.zeros(())):
+            self.drowned[pair.name] = noise
+            return _undecided(pair)
+        found = self._by(context, pair)
+        if found.matches and found.tolerance < _USELESS:
+            return found
+        if (tight := self._tightly(pair)).matches or tight.message == _NOISE:
+            return tight
+        # The engine has one limit for float64, which a model that amplifies rounding may miss.
+        return _undecided(pair) if found.ok or (could_be_noise and _is_wide(context)) else found
 
     def _tightly(self, pair: Pair) -> Finding:
-        if pair.name in self._identical:
-            assert pair.parallel is not None
-            spelled = str(Placements(pair.parallel.layout.placements))
-            exact = dict.fromkeys(pair.parallel.mesh.ranks, 0.0)
-            return Finding(pair.name, True, spelled, 0.0, rank_errors=exact, role=pair.role)
         if pair.name not in self._tight:
-            dtype = pair.reference.dtype
-            if dtype not in self._tight_contexts:
-                self._tight_contexts[dtype] = Context(
-                    dtype if is_float(dtype) else None,
-                    tight_limit(dtype),
-                    self._references,
-                    roles=self._roles,
-                )
-            self._tight[pair.name] = self._by(self._tight_contexts[dtype], pair)
+            found = _undecided(pair) if _underflows(pair) else self._by(self._context(pair), pair)
+            self._tight[pair.name] = found
         return self._tight[pair.name]
+
+    def _context(self, pair: Pair) -> Context:
+        """Without the other references, the engine takes no small tensor for noise unmeasured."""
+        dtype = pair.reference.dtype
+        limit = tight_limit(dtype, pair.role)
+        if (dtype, limit) not in self._tight_contexts:
+            self._tight_contexts[dtype, limit] = Context(
+                dtype if is_float(dtype) else None,
+                limit,
+                self._references if dtype == np.float64 else {},
+                roles=self._roles,
+                straight=True,
+            )
+        return self._tight_contexts[dtype, limit]
 
     def _by(self, context: Context, pair: Pair) -> Finding:
         name, parallel, reference = pair.name, pair.parallel, self._references[pair.name]
@@ -172,12 +214,64 @@ class _Compared(Mapping[str, np.ndarray]):
         return len(self._pairs)
 
 
+def _blocks(pair: Pair) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each distinct block of the parallel run, with its part of the reference."""
+    assert pair.parallel is not None
+    value, reference = pair.parallel, whole(pair.reference)
+    spread = value.blocks.spread
+    for position in spread.over(spread.varying | value.layout.varying).positions:
+        yield to_host(value.blocks.at(position)), reference[*value.layout.index_at(position), ...]
+
+
 def _is_identical(pair: Pair) -> bool:
-    """Most of an expert's tensors have the reference's very bits, and there are thousands."""
+    """Weights and most of an expert's tensors have the reference's very bits, and they are many."""
     value = pair.parallel
-    if value is None or value.blocks.spread.varying | value.layout.varying:
+    if value is None or value.shape != pair.reference.shape or value.layout.partials:
         return False
-    return np.array_equal(to_host(value.blocks.arrays[0]), whole(pair.reference))
+    return all(np.array_equal(ours, theirs) for ours, theirs in _blocks(pair))
+
+
+def _gap(pair: Pair) -> float:
+    """The largest error in any element, on any rank."""
+    if pair.parallel is None or pair.parallel.shape != pair.reference.shape:
+        return math.inf
+    if pair.parallel.layout.partials:
+        return _distance(whole(pair.parallel), whole(pair.reference))
+    return max(_distance(ours, theirs) for ours, theirs in _blocks(pair))
+
+
+def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """The largest between two elements. It is infinite where only one of them is finite."""
+    with np.errstate(all="ignore"):
+        gaps = np.abs(ours.astype(np.result_type(float, ours.dtype)) - theirs)
+        largest = float(gaps.max(initial=0, where=ours != theirs))
+    return math.inf if math.isnan(largest) else largest
+
+
+def _underflows(pair: Pair) -> bool:
+    """Whether both runs' values are so small that they have lost digits, even in float32."""
+    if pair.before or not is_float(pair.reference.dtype):
+        return False
+    reference = whole(pair.reference)
+    least = 2.0**-1022 if reference.dtype == np.float64 else 2.0**-126
+    if reference.size and abs(float(reference.flat[0])) >= least:
+        return False
+    return _distance(reference, np.zeros(())) < least and _gap(pair) < least
+
+
+def _is_wide(context: Context) -> bool:
+    return context.precision == "float64"
+
+
+def _exact(pair: Pair) -> Finding:
+    assert pair.parallel is not None
+    spelled = str(Placements(pair.parallel.layout.placements))
+    errors = dict.fromkeys(pair.parallel.mesh.ranks, 0.0)
+    return Finding(pair.name, True, spelled, 0.0, rank_errors=errors, role=pair.role)
+
+
+def _undecided(pair: Pair) -> Finding:
+    return replace(_exact(pair), error=math.inf, undecided=True, message=_NOISE)
 
 
 def _is_turned(parallel: DistArray, reference: np.ndarray) -> bool:
@@ -188,7 +282,3 @@ def _is_turned(parallel: DistArray, reference: np.ndarray) -> bool:
     ours, theirs = whole(parallel).astype(np.float64), reference.astype(np.float64)
     with np.errstate(invalid="ignore"):
         return bool(np.nansum(abs(ours - theirs.swapaxes(0, 1))) < np.nansum(abs(ours - theirs)))
-
-
-def _says_nothing(finding: Finding) -> bool:
-    return finding.ok and finding.tolerance >= _USELESS

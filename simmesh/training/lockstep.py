@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,14 @@ from simmesh.training.blame import culprit
 from simmesh.training.choices import Recorder
 from simmesh.training.coverage import still_idle
 from simmesh.training.dumping import dump_step
-from simmesh.training.judge import Judge, is_rearranged
+from simmesh.training.judge import Judge, Twin, is_rearranged
 from simmesh.training.looking import whole
 from simmesh.training.pairs import Pair, Pairing
-from simmesh.training.replay import FLOAT64, Recast, Replay, lowest_of, replay
+from simmesh.training.replay import Replay, lowest_of, replay
 from simmesh.training.report import Mismatch, Report
 from simmesh.training.run import Run
 from simmesh.training.snapshot import Snapshot
+from simmesh.training.twins import FLOAT64, Recast
 from simmesh.training.watching import OUTPUT, Census, Passes, Update
 
 
@@ -55,12 +57,13 @@ class Lockstep:
         self._pairing = Pairing(parallel, single)
         self._index = 0
         self._repeats: bool | None = None  # whether the reference does, once that matters
+        self._drowned: dict[str, float] = {}  # so that each step need not measure them anew
         mesh, coverage = report.mesh, report.coverage
         coverage.idle_dims = [dim for dim in mesh.dim_names if mesh.get_dim_size(dim) > 1]
         coverage.unpaired_buffers = self._pairing.unpaired_buffers
         judge = Judge(self._pairing.initial(), mesh)
         noiseless = {pair.name: pair.reference for pair in judge.pairs}
-        self._record(judge, judge.findings(_stored_precision(judge), noiseless))
+        self._record(judge, judge.findings(_stored_precision(judge), [noiseless]))
 
     def step(self, ours: Any, theirs: Any) -> None:
         report = self.report
@@ -104,15 +107,18 @@ class Lockstep:
             pairs, report.not_compared = pairing.passes(parallel, reference, before)
             return Judge(pairs, report.mesh, pairing.may_rearrange)
 
+        def by_name(twin: Passes | None) -> Twin:
+            pairs = pairing.passes(parallel, twin, before)[0] if twin else []
+            return {pair.name: pair.reference for pair in pairs}
+
         judge, again = judge_of(reference), None
-        if judge.meets_tight_limits():
-            findings = judge.tight_findings()
-        else:
+        if (findings := judge.tight_findings(self._drowned)) is None:
             allowed = lowest([self._precision, lowest_of(census.dtypes if self._apart else [])])
             again = self._replay(batch, start, reference, recorder, allowed)
             reference, judge = again.reference, judge_of(again.reference)
-            twins = pairing.passes(parallel, again.twin, before)[0] if again.twin else []
-            findings = judge.findings(again.precision, {t.name: t.reference for t in twins})
+            twins = map(by_name, chain([again.twin], again.jittered))
+            findings = judge.findings(again.precision, twins)
+            self._drowned |= judge.drowned
             findings = self._excusing_rearrangements(judge, findings, again.precision)
             report.coverage.measured_steps += 1
             report.coverage.choices.update(again.tipped)
@@ -181,8 +187,8 @@ class Lockstep:
         start, before = single.snapshot(), Update(weights, single.buffer_values(), {}, None)
         pairs = pairing.updates(parallel, single.update(keep_clipped=pairing.clips), before)
         judge = Judge(pairs, self.report.mesh)
-        if judge.meets_tight_limits():
-            return self._record(judge, judge.tight_findings())
+        if (findings := judge.tight_findings()) is not None:
+            return self._record(judge, findings)
         # An optimizer that is written with ops may sum over a weight, and so has noise too.
         end = single.snapshot()
         start.restore()
@@ -191,7 +197,7 @@ class Lockstep:
         end.restore()
         # Its result is stored as the reference's is, since that rounding is the same in both runs.
         stored = {p.name: twins[p.name].astype(p.reference.dtype) for p in pairs if p.name in twins}
-        self._record(judge, judge.findings(_stored_precision(judge), stored))
+        self._record(judge, judge.findings(_stored_precision(judge), [stored]))
 
     def _record(self, judge: Judge, findings: Sequence[Finding]) -> None:
         """Add the findings to the report. If all is well, the reference goes on from there."""
@@ -205,6 +211,8 @@ class Lockstep:
                 coverage.undecided[pair.name] = None
             elif pair.name not in counted and not finding.noted and _shows_something(pair):
                 counted.add(pair.name)
+                if len(coverage.ranks) < report.mesh.size:
+                    coverage.ranks.update(finding.rank_errors)
         if report.ok:
             judge.hand_over()
 

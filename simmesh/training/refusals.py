@@ -9,7 +9,6 @@ import numpy as np
 
 from simmesh.comm.processes import world
 from simmesh.compare.finding import Finding
-from simmesh.training.judge import tight_limit
 from simmesh.training.looking import whole
 from simmesh.training.pairs import Pair
 from simmesh.training.report import Report
@@ -51,8 +50,7 @@ def require_a_reference(reference: Passes, parallel: Passes, step: int, apart: b
 def is_repeated(first: Passes, second: Passes) -> bool:
     if first.loss is None or second.loss is None:
         return False
-    limit = tight_limit(np.dtype(np.float32)) or 0
-    return math.isclose(float(first.loss), float(second.loss), rel_tol=limit)
+    return math.isclose(float(first.loss), float(second.loss), rel_tol=1e-6)
 
 
 def require_a_verdict(

@@ -8,8 +8,7 @@ more than that was not close: it is barred, and both passes are run again.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,35 +17,25 @@ from simmesh.comm.processes import world
 from simmesh.comm.reductions import is_float
 from simmesh.compare.verdict import Context, compare
 from simmesh.formats.precision import Precision, lowest, precision_of
-from simmesh.tensor import Tensor
-from simmesh.tensor.dispatch import Op
-from simmesh.tensor.ops.elementwise import CAST
 from simmesh.tensor.tensor import as_dtype
 from simmesh.training.choices import Choice, Follower, Recorder, Repeater, Sites, Turn
 from simmesh.training.judge import tight_limit
 from simmesh.training.run import Run
 from simmesh.training.snapshot import Snapshot
+from simmesh.training.twins import FLOAT64, Jitter, twin_passes
 from simmesh.training.watching import Census, Passes
 
-FLOAT64 = np.dtype(np.float64)
-
-
-@dataclass(frozen=True)
-class Recast:
-    """An interceptor under which every op computes in one dtype, whatever the model casts to."""
-
-    dtype: np.dtype
-
-    def __call__(self, op: Op, operands: tuple[Tensor, ...], settings: dict[str, Any]) -> Tensor:
-        if op is CAST and is_float(settings["dtype"]):
-            return operands[0].astype(self.dtype)
-        return op(*(x.astype(self.dtype) if is_float(x.dtype) else x for x in operands), **settings)
+_DRAWS = 8  # jittered twins that a tensor gets before it counts as wrong
+_STRAY = 16  # an element so many times the noise away is far, and one in so many may be
+_ALL = np.ones((), bool)
+_FINEST_JITTER = 2.0**-50  # any less would be lost in float64's own rounding
 
 
 class Replay(NamedTuple):
     reference: Passes
     twin: Passes | None
     precision: Precision  # the lowest that the step may have been rounded to
+    jittered: Iterable[Passes] = ()  # more twins, each run when it is asked for
     tipped: Mapping[str, int] = {}  # by op, the choices that the reference would not have made
     routes: int = 0  # how many rows of indices those made up
 
@@ -62,7 +51,14 @@ def replay(
     run: Run, batch: Any, start: Snapshot, recorder: Recorder, sites: Sites, allowed: Precision
 ) -> Replay:
     """Run again from `start`. The parallel run is `allowed` a precision below the reference's."""
-    recorded, barred = recorder.gathered(), set[Turn]()
+    recorded, barred = recorder.gathered(), dict[Turn, np.ndarray]()
+
+    def jittered(follower: Follower, precision: Precision) -> Iterator[Passes]:
+        for draw in range(_DRAWS):
+            jitter = Jitter(max(precision.eps / 4, _FINEST_JITTER), draw)
+            if twin := twin_passes(run, batch, start, FLOAT64, jitter, Repeater(sites, follower)):
+                yield twin
+
     while True:
         start.restore()
         census, follower = Census(), Follower(sites, recorded, barred)
@@ -74,33 +70,19 @@ def replay(
         if precision.name != "float64":
             # The reference's rounding is no measure of a coarser run's: its twin is then as coarse.
             dtype = FLOAT64 if precision == own else as_dtype(precision.name)
-            twin = _twin(run, batch, start, repeater, dtype)
+            twin = twin_passes(run, batch, start, dtype, repeater)
         far = {
-            turn
+            turn: _ALL if turn in barred else _strays(choice, repeater.choices.get(turn))
             for turn, choice in follower.choices.items()
             if choice.tipped.any() and not _was_close(choice, repeater.choices.get(turn), precision)
         }
         # The reference's rank is in process 0.
         verdicts = world().allgather(("a replay",), (bool(far), _count(follower.choices.values())))
         if not any(again for again, _ in verdicts):
-            return Replay(reference, twin, precision, *verdicts[0][1])
+            return Replay(
+                reference, twin, precision, jittered(follower, precision), *verdicts[0][1]
+            )
         barred |= far
-
-
-def _twin(
-    run: Run, batch: Any, start: Snapshot, repeater: Repeater, dtype: np.dtype
-) -> Passes | None:
-    """None if the model cannot run in that dtype."""
-    end = run.snapshot()
-    start.restore()
-    for tensor in [*run.parameters.values(), *run.buffers().values()]:
-        if is_float(tensor.dtype):
-            tensor.value = tensor.value.astype(dtype)
-    with np.errstate(all="ignore"):
-        twin = run.passes(batch, repeater, Recast(dtype))
-    start.restore()
-    end.restore()
-    return None if twin.error else twin
 
 
 def _was_close(choice: Choice, again: Choice | None, precision: Precision) -> bool:
@@ -114,6 +96,17 @@ def _was_close(choice: Choice, again: Choice | None, precision: Precision) -> bo
         if not any(compare("operand", own, {0: used}, "all=1", "R", c).matches for c in contexts):
             return False
     return True
+
+
+def _strays(choice: Choice, again: Choice | None) -> np.ndarray:
+    """The far elements if they are few, as when a short row was taken for another. Else all."""
+    if again is None:
+        return _ALL
+    own, used, twin = (x[0].astype(float) for x in (choice.own, choice.used, again.own))
+    with np.errstate(all="ignore"):
+        noise = np.sqrt(np.mean(np.nan_to_num(twin - own) ** 2))
+        far = np.abs(used - own) > _STRAY * noise
+    return far if 0 < far.sum() <= far.size / _STRAY else _ALL
 
 
 def _count(choices: Iterable[Choice]) -> tuple[Counter[str], int]:

@@ -1,0 +1,26 @@
+"""A right scenario passes, and the same one with a bug fails where the bug is."""
+
+import pytest
+
+import simmesh as sm
+from benchmarks.verify_verdicts import PRECISIONS, report_on
+from tests.training.scenarios import CASES, build_of
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", CASES)
+def test_a_users_scenario(name, dtype):
+    scenario, mesh, first = CASES[name]
+    right = sm.verify(build_of(scenario), mesh, dtype=dtype)
+    assert right.ok, right
+    assert len(right.undecided) <= 1 and not right.coverage.needed_plans
+    wrong = sm.verify(build_of(scenario, bug=True), mesh, dtype=dtype)
+    assert not wrong.ok and wrong.first.name.startswith(first), wrong
+
+
+@pytest.mark.one_process
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_random_nets(precision):
+    assert report_on(precision, 6).ok
+    for fault in PRECISIONS[precision][2]:
+        assert not report_on(precision, 1, fault).ok, fault
