@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from kernels_cupy.checks import expert_groups
 from simmesh.models.rope import check_scaling
 
 
@@ -102,12 +103,23 @@ class LlamaConfig:
             raise ValueError(f"partial_rotary_factor is {self.partial_rotary_factor}, not a share")
         if self.sliding_window is not None and self.sliding_window < 1:
             raise ValueError(f"sliding_window is {self.sliding_window}, but must be 1 or more")
-        if self.num_experts_per_tok > self.num_local_experts > 0:
-            raise ValueError(
-                f"num_experts_per_tok is {self.num_experts_per_tok}, but there are only "
-                f"{self.num_local_experts} experts"
-            )
         check_scaling(self.rope_theta, self.rope_scaling)
+        if self.moe_layers:
+            self._check_experts()
+
+    def _check_experts(self) -> None:
+        """The gate would refuse these too, but later, and under its own names."""
+        n_expert, topk, get = self.num_local_experts, self.num_experts_per_tok, self.router.get
+        if topk > n_expert:
+            raise ValueError(
+                f"num_experts_per_tok is {topk}, but there are only {n_expert} experts"
+            )
+        try:
+            expert_groups(
+                n_expert, topk, get("n_group", 1), get("topk_group"), get("group_best", 2)
+            )
+        except ValueError as error:
+            raise ValueError(f"with num_experts_per_tok={topk}, {error}") from None
 
     @property
     def kv_heads(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,6 +34,8 @@ from simmesh.training.builds import Builds, Options
 from simmesh.training.scenario import Scenario
 
 _LENGTH = 16  # of a random sequence
+# A batch may have these too, and they would change the loss of the stack that it is compared with.
+_NOT_READ = ("attention_mask", "labels", "position_ids")
 
 
 def llama(options: Options) -> Builds:
@@ -86,8 +88,7 @@ def from_folder(folder: Path, options: Options) -> Builds:
     if checkpoint.has_weights() and not options.shrink:
         stored = checkpoint.stored
         _require_memory(folder, config)
-        builds = _builds(checkpoint.load, options, ids, as_mixtral, stored)
-        return builds._replace(notes=checkpoint.notes)
+        return _builds(checkpoint.load, options, ids, as_mixtral, stored, checkpoint.notes)
     notes = ["it holds no weights, so they are random, drawn from --seed"]
     if options.shrink:
         config = shrink(config, options.mesh)
@@ -98,8 +99,8 @@ def from_folder(folder: Path, options: Options) -> Builds:
     if checkpoint.file.given.get("quantization_config") is not None:
         notes.append("quantization_config is not applied to random weights")
     _require_memory(folder, config)
-    builds = _builds(lambda: _random_model(config), options, ids, as_mixtral)
-    return builds._replace(notes=[*notes, *checkpoint.notes])
+    notes += checkpoint.notes
+    return _builds(lambda: _random_model(config), options, ids, as_mixtral, notes=notes)
 
 
 def _shrunk(real: LlamaConfig, small: LlamaConfig) -> str:
@@ -139,6 +140,7 @@ def _builds(
     ids: np.ndarray | None,
     as_mixtral: bool = False,
     stored: Collection[str] = (),
+    notes: Sequence[str] = (),
 ) -> Builds:
     """The reference is the plain model: no plan, no mesh and no micro-batches.
 
@@ -175,19 +177,36 @@ def _builds(
         job.micro_batches = options.micro_batches
         return job
 
-    return Builds(parallel, plain)
+    return Builds(parallel, plain, [*notes, *_unused_inputs(options.inputs)])
 
 
 def _read_input_ids(path: Path | None) -> np.ndarray | None:
     if path is None:
         return None
     tensors = read_tensors(path).tensors
-    if "input_ids" not in tensors and len(tensors) != 1:
-        raise ValueError(f"{path} has no tensor named input_ids, only {list(tensors)[:8]}")
-    ids = np.atleast_2d((tensors.get("input_ids") or next(iter(tensors.values()))).load())
+    names = [name for name in tensors if _last_word(name) == "input_ids"]
+    if "input_ids" in names:
+        names = ["input_ids"]
+    elif not names and len(tensors) == 1:
+        names = [name for name in tensors if _last_word(name) not in _NOT_READ]
+    if len(names) != 1:
+        found = (names or list(tensors))[:8]
+        raise ValueError(f"{path} must have one tensor named input_ids, but has {found}")
+    ids = np.atleast_2d(tensors[names[0]].load())
     if ids.dtype.kind not in "iu" or ids.ndim != 2 or ids.shape[1] < 2 or not len(ids):
         raise ValueError(
             f"input_ids in {path} is {ids.dtype} {ids.shape}, but must be integers of shape "
             "[batch, length], with 2 tokens or more"
         )
     return ids.astype(np.int64)
+
+
+def _unused_inputs(path: Path | None) -> list[str]:
+    names = read_tensors(path).tensors if path else {}
+    unused = " or ".join(name for name in names if _last_word(name) in _NOT_READ)
+    return [f"of {path}, only input_ids is used, and not {unused}"] if unused else []
+
+
+def _last_word(name: str) -> str:
+    """A tokenizer's output is saved as `data.input_ids`, and so on."""
+    return name.rpartition(".")[2]

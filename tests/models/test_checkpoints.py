@@ -188,6 +188,22 @@ def test_a_folder_without_weights_runs_on_seeded_ones_and_says_so(changed, capsy
     assert "random" in first["model_notes"][0] and "moe_capacity" in first["model_notes"][1]
 
 
+def test_a_tokenizers_batch_is_read_and_its_mask_is_said_to_be_unused(tmp_path, capsys):
+    def run(**tensors):
+        np.savez(tmp_path / "batch.npz", **tensors)
+        flags = ["--mesh", "dp=1", "--inputs", str(tmp_path / "batch.npz"), "--json"]
+        main(["verify", str(MODELS / "qwen2"), *flags])
+        report = json.loads(capsys.readouterr().out)
+        return report.get("error") or report["scenarios"][0]
+
+    bare = run(tokens=IDS.astype("uint16"))
+    masked = run(**{"data.attention_mask": IDS > 0, "data.input_ids": IDS})
+    assert bare["losses"] == masked["losses"] and not bare["model_notes"]
+    assert "not data.attention_mask" in masked["model_notes"][0]
+    assert "one tensor named input_ids" in run(attention_mask=np.ones_like(IDS))
+    assert "one tensor named input_ids" in run(**{"a.input_ids": IDS, "b.input_ids": IDS})
+
+
 def test_weights_that_cannot_be_used_are_not_replaced_by_random_ones(changed, capsys):
     folder = changed("llama")
     (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")

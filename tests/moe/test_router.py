@@ -141,7 +141,7 @@ def test_the_load_crosses_the_ranks_once_a_step_and_only_training_counts():
     gate.update_selection_bias()
     assert not gate.selection_bias.numpy().any()
     with sm.trace() as log:
-        experts = [gate(x)[1] for _ in range(2)][0]
+        (_, experts), _ = gate(x), gate(x)
         gate.update_selection_bias()
         gate.update_selection_bias()
     assert calls(log) == [("all_reduce", "dp")]
