@@ -15,7 +15,7 @@ from simmesh.compare.verdict import Context, Finding, compare
 from simmesh.conformance.encoding import FORMAT, Json, decode
 from simmesh.conformance.vectors import chosen_kinds
 from simmesh.formats.precision import is_exact, lowest, precision_of
-from simmesh.formats.stored import Array
+from simmesh.formats.stored import Array, checked_text
 from simmesh.layout import Layout, ProcessMesh
 from simmesh.moe import why_illegal
 
@@ -25,14 +25,14 @@ def grade_answers(
 ) -> list[Finding]:
     """A finding for each case of these kinds, or of all. A case without an answer fails."""
     questions, given = _read(Path(vectors), "cases", list), _read(Path(answers), "answers", dict)
-    if given.get("seed", questions.get("seed")) != questions.get("seed"):
+    if "seed" in given and given["seed"] != questions.get("seed"):
         raise ValueError(
             f"{answers}: it answers seed {given['seed']}, but {vectors} has seed "
             f"{questions.get('seed')}: export the vectors with that --seed"
         )
     wanted = chosen_kinds(kinds)
     try:
-        known = {case["id"]: (case["kind"], decode(case)) for case in questions["cases"]}
+        known = {c["id"]: (checked_text(c["kind"]), decode(c)) for c in questions["cases"]}
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{vectors}: a case is damaged ({error}): export it again") from None
     for stranger in given["answers"].keys() - known.keys():

@@ -32,14 +32,6 @@ def pickled_array(node: Any) -> Any:
     return _array(data, described, shape, fortran)
 
 
-def pickled_scalar(node: Inert) -> object:
-    """The number or text in a NumPy scalar, such as a key that came out of `np.unique`."""
-    described, data = node.args
-    if isinstance(code := described.args[0], str) and re.fullmatch(r"[biufU][1-9]\d{0,2}", code):
-        return np.frombuffer(span_of(data).head(4000), code)[0].item()
-    return None
-
-
 def _array(data: Any, described: Inert, shape: Any, fortran: bool) -> Any:
     code, dtype = described.args[0], None
     if isinstance(code, Inert):

@@ -4,13 +4,12 @@ A Python number in a dict or a list is a result, such as `loss.item()`. In an ob
 is a setting, such as `args.rank`, and rightly differs between runs: there only tensors are read.
 """
 
-import reprlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from simmesh.formats.arrays import pickled_scalar
+from simmesh.formats.keys import keyed
 from simmesh.formats.limits import NAME, NESTING, Budget
 from simmesh.formats.stored import UNNAMED, DumpError, Entries, Skipped, Stored, in_memory
 from simmesh.formats.unpickle import SET, Inert
@@ -105,7 +104,10 @@ class _Search:
             return _numbers(node, in_object)
         self.budget.spend_entries(len(node))
         return _branch(
-            [(key, self.visit(part, depth + 1, in_object)) for key, part in _keyed(node)]
+            [
+                (key, self.visit(part, depth + 1, in_object))
+                for key, part in keyed(node, self.budget)
+            ]
         )
 
     def _object(self, node: Inert, depth: int, in_object: bool) -> _Found:
@@ -119,12 +121,12 @@ class _Search:
         items, args = node.items or (), node.args
         self.budget.spend_entries(len(items) + len(state) + len(args))
         # transformers' outputs hold each tensor thrice: as an item, an attribute and an argument.
-        named = {key: (part, in_object) for key, part in _keyed(items)}
-        for key, part in _keyed(state):
+        named = {key: (part, in_object) for key, part in keyed(items, self.budget)}
+        for key, part in keyed(state, self.budget):
             if part is not None and not (key in named and named[key][0] is part):
                 named[key if key not in named else f"state.{key}"] = part, True
         held = {id(part) for part, _ in named.values()}
-        for key, part in _keyed(args):
+        for key, part in keyed(args, self.budget):
             if id(part) not in held:
                 named[key if key not in named else f"args.{key}"] = part, True
         parts = [
@@ -155,42 +157,3 @@ def _numbers(numbers: Any, in_object: bool) -> _Found:
         return _SETTING
     array = np.array(numbers)
     return Skipped("an integer of over 64 bits") if array.dtype == object else in_memory(array)
-
-
-def _keyed(container: Any) -> Iterator[tuple[str, Any]]:
-    if not isinstance(container, dict):
-        return ((str(position), part) for position, part in enumerate(container))
-    return ((_spell(key, n), part) for n, (key, part) in enumerate(container.items()))
-
-
-class _Speller(reprlib.Repr):
-    """Spells a key as `str` would have, but never at length."""
-
-    def repr_Inert(self, key: Inert, level: int) -> str:
-        if key.args is None:  # a dtype or a class
-            return key.name
-        if key.name == "numpy.scalar":
-            return self.repr1(pickled_scalar(key), level)
-        # An enum's member is a call with its value.
-        return key.name.rpartition(".")[2] + self.repr1(key.args, level).replace(",)", ")")
-
-    def repr_dict(self, key: Any, level: int) -> str:
-        return "{...}"
-
-
-_SPELLER = _Speller()
-_SPELLER.maxlevel, _SPELLER.maxtuple, _SPELLER.maxstring = 2, 16, 200
-
-
-def _spell(key: str | Inert, position: int) -> str:
-    """A key as text. One that has none, like a parameter in `optimizer.state`, is its position."""
-    match value := key if isinstance(key, str) else key.args:
-        case str():
-            return value
-        case Inert(name="numpy.scalar"):
-            return str(pickled_scalar(value))
-        case Inert(args=None | (int() | str(),)):
-            return _SPELLER.repr(value)
-        case Inert():
-            return str(position)
-    return _SPELLER.repr(value)

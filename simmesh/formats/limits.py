@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -22,10 +23,7 @@ class Limit(NamedTuple):
 
     def passed(self, size: int = 0) -> DumpError:
         scope = f" for {size:,} bytes" if self.per_byte else ""
-        return DumpError(
-            f"it has over {self.of(size):,} {self.what}, which is the limit{scope}. "
-            "Save only the tensors to compare, as plain ones."
-        )
+        return DumpError(f"it has over {self.of(size):,} {self.what}, which is the limit{scope}")
 
     def require(self, count: int, size: int = 0) -> None:
         if count > self.of(size):
@@ -72,5 +70,18 @@ def parse_json(text: str, size: int) -> Any:
     JSON_VALUES.require(sum(map(text.count, ",[{")), size)
     try:
         return json.loads(text)
+    except RecursionError:
+        raise NESTING.passed() from None
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """A dotted key nests too, and tomllib takes memory by the square of its length."""
+    import tomllib  # slow to import, and most commands need none
+
+    part = r"""(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*"""
+    if re.search(rf"^[ \t\[]*(?:{part}){{{NESTING.base}}}", text, re.MULTILINE):
+        raise NESTING.passed()
+    try:
+        return tomllib.loads(text)
     except RecursionError:
         raise NESTING.passed() from None

@@ -39,15 +39,14 @@ def paddle_tensor(node: Any, in_paddle_file: bool) -> Any:
             pass
         case Inert(name="builtins.eval", args=("data", {"data": array})):  # a raw DenseTensor
             pass
-        case (str(), Inert(name="numpy._reconstruct") as array) if in_paddle_file:
-            pass
-        case Inert(name="numpy._reconstruct") as array if in_paddle_file:
+        case (str(), Inert() as array) | (Inert() as array) if in_paddle_file:
             pass
         case dict() if _SPLITS_KEY in node:
             return _joined(node)
         case _:
             return node
-    found = pickled_array(array)
+    if (found := pickled_array(array)) is array:
+        return node
     # NumPy has no bfloat16, so Paddle hands it over as uint16.
     if isinstance(found, Stored) and found.dtype == np.uint16:
         return replace(found, dtype=BFLOAT16_BITS, load=lambda: found.load().view(BFLOAT16_BITS))

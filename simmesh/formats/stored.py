@@ -29,7 +29,9 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a damaged file can trip a parser in any way
-        if getattr(error, "path" if isinstance(error, DumpError) else "filename", None):
+        if isinstance(error, DumpError) and error.path:
+            raise
+        if isinstance(error, OSError) and error.filename:
             raise
         why = (
             f"it is truncated or damaged ({type(error).__name__}: {error!s:.200}). Write it again."

@@ -128,7 +128,9 @@ class _Unpickler(pickle._Unpickler):
             raise DumpError("joblib wrote it, with arrays outside of the pickle: use np.savez")
         return Inert(f"{package}.{name[:100]}")
 
-    def persistent_load(self, pid: Any) -> Inert:
+    def persistent_load(self, pid: Any) -> Any:
+        if pid[0] == "module":  # PyTorch's old format keeps a layer's class with its source
+            return pid[1]
         self.persistent_ids.append(pid)
         return Inert(PERSISTENT, pid)
 

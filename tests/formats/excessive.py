@@ -22,6 +22,11 @@ def nested(depth, leaf, copies=1):
     return pickle.dumps(leaf, 4)[:-1] + (b"\x85" if copies == 1 else b"2\x86") * depth
 
 
+def with_key(operations):
+    """A dict with the key that these build. Hashing it would crash Python, or never end."""
+    return START + b"}" + operations[2:] + b"K\x01s."
+
+
 def expanded_view(*shape):
     """What `torch.save` makes of `torch.ones(1).expand(shape)`."""
     storage = b"(Vstorage\nctorch\nFloatStorage\nV0\nVcpu\nK\x01tQ"
@@ -45,6 +50,8 @@ FILES = {
     "deep lists": ("levels of nesting", lambda: nested(5000, 1.0) + b"."),
     "deep json": ("levels of nesting", lambda: safetensors_file('{"w":' + "[" * 5000)),
     "doubling lists": ("entries", lambda: nested(40, [1.0], 2) + b"."),
+    "deep key": ("levels of nesting", lambda: with_key(nested(20_000, 1))),
+    "doubling key": ("entries", lambda: with_key(nested(60, 1, 2))),
     "wide list": ("entries", lambda: deflated(pickle.dumps([None] * 50_000))),
     "long name": ("characters in a name", lambda: pickle.dumps({"n" * 10**5: [1, None]})),
     "expanded view": ("elements", lambda: expanded_view(10**6, 10**6)),

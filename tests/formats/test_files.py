@@ -130,6 +130,15 @@ def test_a_pickle_never_runs_code(tmp_path, function, protocol, zipped):
     assert not mark.exists()
 
 
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_uint16_is_bfloat16_in_paddles_files_alone(tmp_path, protocol):
+    bits = WHOLE.astype(BF16).view("uint16")
+    for name in ("a.pdparams", "a.pkl"):
+        pickler(protocol)(tmp_path / name, {"w": bits})
+    assert_same(loaded(tmp_path / "a.pdparams"), {"w": WHOLE.astype(BF16)})
+    assert_same(loaded(tmp_path / "a.pkl"), {"w": bits})
+
+
 def test_paddles_dense_tensor_is_read_without_its_eval(tmp_path):
     pickler(4)(tmp_path / "a.pdtensor", Runs(eval, ("data", {"data": WHOLE})))
     assert_same(loaded(tmp_path / "a.pdtensor"), {"tensor": WHOLE})
@@ -174,6 +183,7 @@ def npy_claiming(shape):
         ),
         (safetensors_with({"__metadata__": {"simmesh": '{"format": 99}'}}), "upgrade simmesh"),
         (npy_claiming((10**12,)), "claims"),
+        (npy_claiming((2,)).replace(b"<f4", b",f4"), "damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

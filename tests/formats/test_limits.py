@@ -45,10 +45,9 @@ def test_tensors_and_lists_of_numbers_cost_no_operations(tmp_path, few_operation
     assert len(loaded(written(tmp_path, pickle.dumps(saved, protocol)))) == 1001
 
 
-@pytest.mark.parametrize("key", [nested(20_000, 1), nested(60, 1, 2)], ids=["deep", "doubling"])
-def test_a_key_is_never_hashed_or_spelled_in_full(tmp_path, key):
-    (name,) = loaded(written(tmp_path, START + b"}" + key[2:] + b"K\x01s."))
-    assert len(name) < 100
+def test_a_long_key_costs_nothing_where_there_is_no_tensor(tmp_path):
+    prompts = {"p" * 10**4: "answer", ("p" * 10**4, 1): "answer", "w": 1.0}
+    assert list(loaded(written(tmp_path, pickle.dumps(prompts)))) == ["w"]
 
 
 def test_sharing_costs_nothing_where_there_is_no_tensor(tmp_path):
@@ -61,6 +60,19 @@ def test_what_real_files_do_is_within_the_limits(tmp_path):
     idle_expert = {"w": np.empty((0, 7168, 18432), "float32"), "losses": [0.5] * 50_000}
     assert len(loaded(written(tmp_path, pickle.dumps(idle_expert)))) == 2
     assert len(loaded(written(tmp_path, nested(90, 1.0) + b"."))) == 1
+
+
+@pytest.mark.parametrize(
+    "text", ["a." * 20_000 + "a = 1", "[" + "'a' . " * 200 + "a]", "a = " + "[" * 5000]
+)
+def test_toml_that_nests_deeply_is_refused(text):
+    with pytest.raises(DumpError, match="levels of nesting"):
+        limits.parse_toml(text)
+
+
+def test_dots_in_tomls_values_and_comments_are_no_nesting():
+    names = ["a.b"] * 500
+    assert limits.parse_toml(f"# {'.' * 500}\nignore = [\n{repr(names)[1:]}") == {"ignore": names}
 
 
 def test_the_manual_states_every_limit():

@@ -6,7 +6,8 @@ import random
 import resource
 import shutil
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import simmesh as sm
+from simmesh.conformance import make_vectors
+from simmesh.conformance.vectors import chosen_kinds
+from simmesh.formats import read_tensors
 from tests.formats import mutating
 from tests.formats.samples import BF16, FORMATS, WHOLE, command
 from tests.support import ROOT
@@ -22,7 +27,7 @@ pytestmark = pytest.mark.one_process
 SECONDS, MEGABYTES = 5, 300
 # A seed and not Hypothesis's own choices, which are drawn towards the start of a file.
 mutations = given(rng=st.integers().map(random.Random))
-few = settings(max_examples=settings().max_examples // 4)
+few, many = (settings(max_examples=int(settings().max_examples * n)) for n in (1 / 4, 4))
 
 
 class TooSlow(BaseException):
@@ -57,7 +62,7 @@ def assert_answered(*arguments):
     assert status in (0, 1, 2) and answer["ok"] == (status == 0)
     if "error" in answer:
         assert status == 2 and err == f"simmesh: error: {answer['error']}\n"
-        assert "fault of simmesh" not in err and "out of memory" not in err
+        assert "fault of simmesh" not in err and "out of memory" not in err, err
 
 
 @contextmanager
@@ -96,7 +101,6 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [*FILES.split(), *MADE])
-@few
 @mutations
 def test_a_tensor_file(folder, name, rng):
     sound, ranks = folder / name, folder / "ranks" / name
@@ -108,13 +112,12 @@ def test_a_tensor_file(folder, name, rng):
 
 
 @pytest.mark.parametrize("name", FOLDERS.split())
-@few
 @mutations
 def test_a_checkpoint(folder, name, rng):
     files = sorted(path for path in (folder / name).rglob("*") if path.is_file())
     file = rng.choice([*files, *(path for path in files if "metadata" in path.name)])
     reference = {"deepspeed": "deepspeed.npz", "dtensors": "dtensors/rank1.pt"}.get(name, name)
-    with spoiled(file, lambda data: mutating.of_file(rng, data)):
+    with spoiled(file, partial(mutating.of_file, rng)):
         assert_answered("check", FORMATS / reference, folder / name, "--mesh", "dp=2")
 
 
@@ -135,6 +138,7 @@ ids = "scores"
 """
 
 
+@many
 @mutations
 def test_a_layout_file(folder, rng):
     (folder / "one").mkdir(exist_ok=True)
@@ -147,6 +151,7 @@ def test_a_layout_file(folder, rng):
     assert_answered("check", *paths, "--layout", folder / "layout.toml")
 
 
+@many
 @mutations
 def test_the_notation(rng):
     words = ["8,6", "dp=2,tp=2 [0,2,1,3]", "S0/2@1,Shard(dim=0, shard_order=0)", "Pavg,S-1"]
@@ -157,31 +162,44 @@ def test_the_notation(rng):
     )
 
 
-@pytest.fixture(scope="module")
-def vectors():
-    """One case of each kind, and the right answers."""
-    from simmesh.conformance import make_vectors
-
-    vectors = make_vectors(0, ["layout", "reshard", "routing"])
-    cases = list({case["kind"]: case for case in vectors["cases"]}.values())
+@cache
+def vectors(kind):
+    """A case of each of the kind's ops, and the right answers."""
+    vectors = make_vectors(0, [kind])
+    cases = list({case["input"].get("op"): case for case in vectors["cases"]}.values())
     answers = {"format": vectors["format"], "answers": {c["id"]: c["expected"] for c in cases}}
     return [vectors | {"cases": cases}, answers]
 
 
+@pytest.mark.parametrize("kind", chosen_kinds(()))
 @mutations
-def test_conformance_vectors_and_answers(folder, vectors, rng):
-    paths, spoilt = [folder / "vectors.json", folder / "answers.json"], rng.choice(vectors)
-    for path, content in zip(paths, vectors, strict=True):
-        path.write_text(
-            json.dumps(mutating.of_json(rng, content) if content is spoilt else content)
-        )
-    assert_answered("golden", "grade", *paths)
+def test_conformance_vectors_and_answers(folder, kind, rng):
+    paths, at = [folder / "vectors.json", folder / "answers.json"], rng.randrange(2)
+    for path, content in zip(paths, vectors(kind), strict=True):
+        path.write_text(json.dumps(content))
+    with spoiled(paths[at], partial(mutating.of_file, rng)):
+        assert_answered("golden", "grade", *paths)
+
+
+MODELS = sorted(path.parent for path in ROOT.glob("golden/models/*/model.safetensors"))
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json", "1.safetensors"])
+@mutations
+def test_a_models_folder(tmp_path_factory, name, rng):
+    sound, model = rng.choice(MODELS), tmp_path_factory.mktemp("model")
+    shutil.copy(sound / "config.json", model)
+    weights = shutil.copy(sound / "model.safetensors", model / "1.safetensors")
+    index = {"weight_map": dict.fromkeys(read_tensors(weights).tensors, weights.name)}
+    (model / "model.safetensors.index.json").write_text(json.dumps(index))
+    (model / name).write_bytes(mutating.of_file(rng, (model / name).read_bytes()))
+    with capped(), suppress(ValueError), np.errstate(all="ignore"):
+        assert sm.load_pretrained(model)(np.array([[1, 0, 2]])).shape[:2] == (1, 3)
 
 
 @few
 @mutations
-def test_a_models_config(folder, rng):
+def test_a_config_that_verify_trains(folder, rng):
     model = shutil.copytree(ROOT / "golden/models/mixtral", folder / "model", dirs_exist_ok=True)
-    config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(mutating.of_json(rng, config)))
-    assert_answered("verify", model, "--mesh", "dp=1")
+    with spoiled(model / "config.json", partial(mutating.of_file, rng)):
+        assert_answered("verify", model, "--mesh", "dp=1")

@@ -44,6 +44,7 @@ def test_a_torch_file_with_many_odd_entries():
         (collections.UserDict(a=WHOLE), "x.data.a"),
         (collections.deque([WHOLE]), "x.0"),
         ({(0, "a"): WHOLE}, "x.(0, 'a')"),
+        ({((1, (2.5,)), None): WHOLE}, "x.((1, (2.5,)), None)"),
         ({np.int64(3): WHOLE}, "x.3"),
         ({np.str_("up"): WHOLE}, "x.up"),
         ({(np.uint8(1), 2): WHOLE}, "x.(1, 2)"),
