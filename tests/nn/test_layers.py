@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import simmesh as sm
 from simmesh.testing import meshes, placements
 from tests.support import distribute, put_together, slope
-from tests.tensor.op_cases import check_op, values
+from tests.tensor.op_cases import check_expression, values
 
 
 def test_parameters_are_leaves_that_need_a_gradient_each_once():
@@ -139,7 +139,7 @@ def test_a_layer_on_any_placements_equals_numpy_and_finite_differences(name, dat
     shapes, ours, plain = FUNCTIONS[name]
     mesh, arrays = data.draw(meshes(max_size=6)), values(shapes, np.random.default_rng(0))
     layouts = [data.draw(placements(mesh, x.ndim, ["sum"])) for x in (*arrays, plain(*arrays))]
-    check_op((lambda xp, *xs: (ours if xp is sm else plain)(*xs), arrays, mesh, layouts))
+    check_expression(lambda xp, *xs: (ours if xp is sm else plain)(*xs), arrays, mesh, layouts)
 
 
 def test_attention_by_heads_sends_one_all_reduce_each_way():

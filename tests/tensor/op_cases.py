@@ -275,16 +275,21 @@ def placed(draw, name):
     """An op's case on a mesh, with placements for each operand and for the cotangent."""
     operands, arguments = draw(OP_CASES[name][0])
     mesh, rng = draw(meshes(max_size=6)), np.random.default_rng(draw(st.integers(0, 99)))
-    arrays, expression = values(operands, rng), partial(OP_CASES[name][1], **arguments)
-    expected = np.asarray(expression(NUMPY, *arrays))
+    arrays = values(operands, rng)
+    expected = np.asarray(OP_CASES[name][1](NUMPY, *arrays, **arguments))
     kinds = draw(st.sampled_from([("sum",), ("sum", "avg", "max", "min", "prod")]))
     layouts = [draw(placements(mesh, a.ndim, kinds)) for a in (*arrays, expected)]
-    return expression, arrays, mesh, layouts
+    return name, arrays, mesh, layouts, arguments
 
 
 def check_op(case, xp=np):
+    name, arrays, mesh, layouts, arguments = case
+    check_expression(partial(OP_CASES[name][1], **arguments), arrays, mesh, layouts, xp)
+
+
+def check_expression(expression, arrays, mesh, layouts, xp=np):
     """The result equals NumPy's, and each gradient agrees with finite differences of NumPy's."""
-    expression, arrays, mesh, (*layouts, cotangent_layout) = case
+    *layouts, cotangent_layout = layouts
     pairs = enumerate(zip(arrays, layouts, strict=True))
     tensors = [distribute(a, mesh, layout, True, seed, xp) for seed, (a, layout) in pairs]
     result, expected = expression(sm, *tensors), np.asarray(expression(NUMPY, *arrays))

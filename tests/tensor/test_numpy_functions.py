@@ -9,7 +9,7 @@ from simmesh.tensor import numpy_api  # noqa: F401  it declares ops
 from simmesh.tensor.dispatch import OPS
 from tests.support import calls
 from tests.tensor.numpy_cases import AXES, function
-from tests.tensor.op_cases import check_op, values
+from tests.tensor.op_cases import check_expression, values
 
 (X,) = values([(5, 3, 2)], np.random.default_rng(0))
 # Over 4 ranks every axis is uneven, and has an empty shard.
@@ -25,7 +25,7 @@ def sharded(array=X, placements="S0", **options):
 def test_a_call_is_numpys_and_communicates_only_along_its_own_axes(text):
     call = function(text)
     for placement in (sm.Shard(0), sm.Shard(1), sm.Shard(2), sm.Partial()):
-        check_op((lambda xp, x: call(x), [X], MESH, [[placement], [sm.Replicate()]]))
+        check_expression(lambda xp, x: call(x), [X], MESH, [[placement], [sm.Replicate()]])
     for axis in {0, 1, 2} - set(AXES[text]):
         x = sharded(X, f"S{axis}", requires_grad=True)
         with sm.trace() as log:
