@@ -140,7 +140,7 @@ def config_of(family, keys):
 # Each family that has no older recording, with its seed, and whether its experts are fused.
 RECORDED = {
     "qwen2": (2, False),
-    "qwen3_moe": (1, True),
+    "qwen3_moe": (16, True),
     "olmoe": (3, False),
     "deepseek_v3": (0, False),
     "glm4_moe": (4, True),

@@ -85,14 +85,15 @@ def test_the_scenarios_pass_through_the_kernels(cupy, monkeypatch, capsys, dtype
 
     for name in routing.__all__:
         monkeypatch.setattr(kernels_cupy, name, counting(name, getattr(kernels_cupy, name)))
-    names = ["moe-naive", "moe-gshard", "moe-switch", "moe-topk", "ep-shared", "mixtral"]
+    names = ["moe-naive", "moe-gshard", "moe-switch", "moe-topk", "ep-shared", "deepseek"]
     status = main(
         ["verify", *names, "--device", "cuda", "--dtype", dtype, "--steps", "1", "--json"]
     )
     assert status == 0, capsys.readouterr()
     assert len(json.loads(capsys.readouterr().out)["scenarios"]) == len(names)
-    # group_by_expert does assign_pos's work, and no scenario need pad or drop by score.
-    optional = {"assign_pos", "group_padded", "prune_gate_by_score", "topk_gate", "topk_gate_grad"}
+    # group_by_expert does assign_pos's work, autograd the gate's gradient, and no scenario need pad
+    # or drop by score.
+    optional = {"assign_pos", "group_padded", "prune_gate_by_score", "topk_gate_grad"}
     assert set(launched) >= set(routing.__all__) - optional
 
 

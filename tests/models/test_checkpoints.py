@@ -216,7 +216,7 @@ def test_deepseek_v3_is_too_large_until_it_is_shrunk(tmp_path, capsys):
     assert "671,025,397,760 weights" in capsys.readouterr().err
     assert main(["verify", str(DEEPSEEK), "--shrink", "--mesh", "ep=3"]) == 2
     assert "256 layers, which do not divide over ep=3" in capsys.readouterr().err
-    # With fewer experts for speed: docs/models.md runs the whole config.
+    # With fewer experts for speed: tests/stacks/test_shrunk.py runs the whole config.
     keys = json.loads((DEEPSEEK / "config.json").read_text()) | {"n_routed_experts": 16}
     (tmp_path / "config.json").write_text(json.dumps(keys))
     np.save(tmp_path / "ids.npy", [[0, 129279, 5000]])
