@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from simmesh.cli.progress import progress_bar
 from simmesh.dumps.check import check
+from simmesh.dumps.report import CheckReport
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,6 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("ranks", metavar="RANKS_DIR", help="a folder with a file for each rank, or a checkpoint")
     add("--mesh", metavar="M", help="such as dp=2,tp=3; the layouts are then inferred")
     add("--layout", metavar="FILE", help="a TOML file with the mesh and the placements")
+    add("--twin", metavar="FILE", help="the reference in a higher precision, to measure rounding")
     add("--precision", metavar="DTYPE", help="the lowest that the runs compute in, such as bf16")
     add("--tolerance", type=float, metavar="X", help="the relative error to allow in every tensor")
     add(
@@ -40,12 +42,18 @@ def run(args: Namespace) -> int:
             args.ranks,
             args.mesh,
             args.layout,
+            twin=args.twin,
             tolerance=args.tolerance,
             precision=args.precision,
             rename=dict(entry.split("=", 1) for entry in args.rename),
             ignore=args.ignore,
             progress=progress,
         )
+    return show(report, args)
+
+
+def show(report: CheckReport, args: Namespace) -> int:
+    """Print the report as `args` asks, and return the exit status."""
     if args.html:
         from simmesh.show.page import write_check_page
 
@@ -58,4 +66,4 @@ def run(args: Namespace) -> int:
         from simmesh.show.findings import print_check_report
 
         print_check_report(report, Console(), args.all)
-    return 0 if report.ok else 1
+    return report.status

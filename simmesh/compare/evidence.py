@@ -156,6 +156,12 @@ class Evidence:
         reach = self.context.limits(self.subject, worst)[1]
         return min(max(reach.row, JUMP * reach.whole), WIDEST)
 
+    @property
+    def closeness(self) -> float:
+        """The relative error within which two rows count as the same, in a search by value."""
+        match, reach = self.context.limits(self.subject, Errors(0.0, 0.0, np.zeros(1), {}))
+        return min(max(2 * match.whole, reach.whole), WIDEST / 4)
+
     def assemble(self, tiling: Tiling) -> Array:
         """The global tensor, from the first copy of each block."""
         reduced = tiling.reductions and not self.stick.exact

@@ -7,6 +7,8 @@ from typing import Any
 
 from simmesh.formats.stored import Role
 
+NOT_HELD = "No rank holds it."
+
 
 @dataclass(frozen=True)
 class Finding:

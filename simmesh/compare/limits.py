@@ -115,6 +115,7 @@ class Context:
     roles: Mapping[str, Role] = field(default_factory=dict)
     micro_batches: int = 1
     replicas_agree: bool = field(default=True, init=False)  # so far, bit for bit
+    mismatches: int = field(default=0, init=False)
     _carried: float = field(default=0.0, init=False)  # the largest error that has passed
     _activations: int = field(default=0, init=False)
     _switched: float = field(default=0.0, init=False)  # the largest share that crossed zero
@@ -141,6 +142,11 @@ class Context:
             for name in self.references:
                 self._names.setdefault(self.role_of(name), []).append(name)
         return self._names.get(role, [])
+
+    @property
+    def is_early(self) -> bool:
+        """Whether a search by value is worth its time. Late mismatches follow from early ones."""
+        return self.mismatches < 4
 
     @cached_property
     def catalogue(self) -> Catalogue:
@@ -241,14 +247,6 @@ class Context:
             self._activations += 1
             self._switched = max(self._switched, errors.crossings / size)
             self._few_switched = max(self._few_switched, min(errors.crossings, 1) / size)
-
-    # For simmesh.training, until it replays discrete choices.
-    @property
-    def is_lenient(self) -> bool:
-        return not self.straight and not self.precision_for().coarse and self._switched > 0
-
-    def allow_switched_relus(self, share: float) -> None:
-        self._switched = max(self._switched, share)
 
 
 def _by_twin(subject: Subject) -> Limits:

@@ -1,6 +1,7 @@
-"""What a tensor is to its run. A dump of format 1 does not say, and only a gradient's name tells."""
+"""What a tensor is to its run. In a dump of format 1, only a gradient's name tells."""
 
 import re
+from typing import NamedTuple
 
 from simmesh.formats.stored import Role
 
@@ -12,6 +13,17 @@ STEP_PREFIX = re.compile(r"^step\d+[./]")
 GRADIENTS: tuple[Role, ...] = ("gradient", "activation_gradient")
 WEIGHTS: tuple[Role, ...] = ("parameter", "buffer")
 OUTCOMES: tuple[Role, ...] = ("gradient", "update")
+
+
+class Holder(NamedTuple):
+    """A piece of a tensor: the rank that has it, its name there, and which of that layer's calls.
+
+    A gradient or an update has the holder of the piece that it belongs to.
+    """
+
+    rank: int
+    label: str = ""
+    call: int = 1
 
 
 def gradient_of(name: str) -> str | None:

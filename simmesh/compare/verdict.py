@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from simmesh.compare.evidence import Evidence, Suspect
-from simmesh.compare.finding import Finding, listing
+from simmesh.compare.finding import NOT_HELD, Finding, listing
 from simmesh.compare.limits import JUMP, WIDEST, Context, Limits
 from simmesh.compare.measure import block_of
 from simmesh.compare.tiling import Declared, Tiling, tilings
@@ -117,7 +117,7 @@ def _spelled(declared: Declared) -> str | None:
 def missing(name: str, context: Context, declared: Declared = (None,)) -> Finding:
     fix = "Look for a layer that no rank builds or runs, or that has another name there."
     finding = Finding(name, False, _spelled(declared), role=context.role_of(name))
-    return replace(finding, cause="missing", message="No rank holds it.", fix=fix)
+    return replace(finding, cause="missing", message=NOT_HELD, fix=fix)
 
 
 def by_shape(evidence: Evidence, declared: Declared) -> list[Tiling]:

@@ -1,19 +1,16 @@
 """Routes that flipped within rounding, in a dump, and the tensors that they reach."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from operator import mul
 
-import numpy as np
-
-from simmesh.compare.evidence import Evidence, Suspect
+from simmesh.compare.evidence import Suspect
 from simmesh.compare.finding import Finding, listing
 from simmesh.compare.limits import Context
-from simmesh.compare.roles import gradient_of as is_gradient
+from simmesh.compare.roles import OUTCOMES
 from simmesh.compare.routing import classify_routes, is_top_k
-from simmesh.compare.tiling import tilings
 from simmesh.dumps.pairing import Pairing
 from simmesh.formats.precision import is_exact
 from simmesh.formats.stored import Array
@@ -32,6 +29,7 @@ class Flips:
 
     pairing: Pairing
     context: Context
+    view: Callable[[str], Suspect | None]  # a tensor where it fits best, if it fits anywhere
     tokens: dict[int, set[int]] = field(default_factory=dict)  # flipped ones, by the token count
     misrouted: set[str] = field(default_factory=set)  # tensors that no flip excuses
     first: str | None = None
@@ -40,10 +38,9 @@ class Flips:
     def review(self, finding: Finding) -> Finding:
         if finding.cause not in _LOCAL_CAUSES:
             return finding
-        with np.errstate(all="ignore"):
-            if is_exact(self.pairing.references[finding.name].dtype):
-                finding = self._as_routes(finding)
-            return self._as_consequence(finding) if self.tokens and not finding.ok else finding
+        if is_exact(self.pairing.references[finding.name].dtype):
+            finding = self._as_routes(finding)
+        return self._as_consequence(finding) if self.tokens and not finding.ok else finding
 
     def conclude(self, findings: list[Finding]) -> list[Finding]:
         """A flip is a match only if all that follows it could still be judged."""
@@ -57,11 +54,11 @@ class Flips:
         return findings
 
     def _as_routes(self, finding: Finding) -> Finding:
-        ids = self._view(finding.name)
+        ids = self.view(finding.name)
         name = ids and next(self._score_names(finding.name, ids.evidence.reference), None)
         if not ids or not name:
             return finding
-        table, own = self.pairing.references[name].load(), self._view(name)
+        table, own = self.pairing.references[name].load(), self.view(name)
         if own and not own.matches and not self._confined(own):
             return finding
         changes = classify_routes(
@@ -96,7 +93,7 @@ class Flips:
                 yield other
 
     def _as_consequence(self, finding: Finding) -> Finding:
-        view = None if is_gradient(finding.name) else self._view(finding.name)
+        view = None if finding.role in OUTCOMES else self.view(finding.name)
         if view is None or not self._token_count(view):
             return finding
         if not self._confined(view):
@@ -125,19 +122,3 @@ class Flips:
         mended = view.actual.reshape(count, -1).copy()
         mended[tokens] = view.expected.reshape(count, -1)[tokens]
         return view.evidence.fits(stick.measure_whole(mended.reshape(stick.shape)))
-
-    def _view(self, name: str) -> Suspect | None:
-        """The tensor under the tiling that suits it best, if it has one."""
-        pieces, declared = self.pairing.pieces(name)
-        reference = self.pairing.references[name].load()
-        if not pieces:
-            return None
-        evidence = Evidence(name, reference, pieces, self.pairing.layout.mesh, self.context)
-        if len(pieces) < evidence.holders.size:
-            return None
-        found = tilings(evidence.holders, declared, reference.shape, evidence.shapes)
-        measured = [(evidence.measure(tiling), tiling) for tiling in found]
-        if not measured:
-            return None
-        errors, tiling = min(measured, key=lambda pair: pair[0].whole)
-        return evidence.under(tiling)

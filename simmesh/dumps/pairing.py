@@ -1,83 +1,98 @@
-"""Line up the files of two runs: which tensor goes with which, in what order, with what layout."""
+"""Line up two runs: which tensors of the ranks go with which of the reference, in what order."""
 
-import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 
-from simmesh.compare.finding import listing
-from simmesh.compare.roles import gradient_of as is_gradient
-from simmesh.compare.tiling import Declared
-from simmesh.formats import DumpError, LazyArrays, Stored, find_rank_files, read_tensors
-from simmesh.formats.checkpoint import checkpoint_ranks, is_checkpoint
-from simmesh.formats.layout_file import LayoutFile, lookup
-from simmesh.formats.stored import Array, Claim, TensorFile
-from simmesh.layout import Layout, ProcessMesh, R, Shard, as_placements
+from simmesh.compare.roles import WEIGHTS, Holder
+from simmesh.dumps.names import Parsed, likely_order, parse, renamed, roles_of, unwrapped
+from simmesh.formats import DumpError, RankFiles, Stored, TensorFile
+from simmesh.formats.layout_file import LayoutFile
+from simmesh.formats.stored import Role
 
-# What DDP, torch.compile, FSDP, activation checkpointing and Paddle's DataParallel add to names.
-_WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_layers"}
+Tensors = dict[str, Stored]
 
 
 @dataclass(frozen=True)
 class Pairing:
-    """A reference run and a parallel one, both under the reference's names."""
+    """A reference run and a parallel one, both under the reference's names.
+
+    held: by a name's stem, so that it has the pieces of all of a layer's calls.
+    renames: the reference's labels that were found by value, each with one of the ranks' for it.
+    """
 
     layout: LayoutFile
-    references: dict[str, Stored]  # in execution order, if `ordered`
-    held: dict[str, dict[int, Stored]]
+    references: Tensors  # in execution order, if `ordered`
+    parsed: dict[str, Parsed]
+    calls: Counter[str]  # of each stem, in the reference
+    roles: dict[str, Role]
+    held: dict[str, dict[Holder, Stored]]
     ordered: bool
     routes: dict[str, str]
     ignored: tuple[str, ...]
+    only_on_ranks: tuple[str, ...]
+    renames: dict[str, str]
     checkpoint: bool  # the parallel run is a distributed checkpoint, held whole under rank 0
 
-    def pieces(self, name: str) -> tuple[Mapping[int, Array], Declared]:
-        """A tensor's pieces, and its placements by the layout file or else by the stack."""
-        mesh, held = self.layout.mesh, self.held.get(name, {})
-        declared = lookup(self.layout.placements, name)
-        if self.checkpoint and held:
-            return _cut_checkpointed(held[0], self.references[name], mesh, declared)
-        claim = next((piece.claim for piece in held.values() if piece.claim), None)
-        return LazyArrays(held), declared or _on_mesh(claim, mesh, self.references[name])
+    def pieces(self, name: str) -> dict[Holder, Stored]:
+        return self.held.get(self.parsed[name].stem, {})
+
+    def subject(self, name: str) -> str | None:
+        """The tensor whose gradient, update or state this is, and whose layout it has."""
+        names = [self.parsed[name].of, name.partition(".")[2], name.rpartition(".")[0]]
+        shape = self.references[name].shape
+        for number, other in enumerate(names):
+            alike = other in self.references and self.references[other].shape == shape
+            if other and alike and (not number or self.roles[other] == "parameter"):
+                return other
+        return None
 
 
-def pair_files(reference_path: Path, ranks_path: Path, layout: LayoutFile) -> Pairing:
-    """Read every header, so that unusable input is refused before any tensor is compared."""
-    reference = read_tensors(reference_path)
-    checkpoint = ranks_path.is_dir() and is_checkpoint(ranks_path)
-    if checkpoint:
-        files = {0: read_tensors(ranks_path)}
-        _require_ranks(ranks_path, checkpoint_ranks(ranks_path), layout.mesh)
-    else:
-        paths = find_rank_files(ranks_path, besides=reference_path)
-        _require_ranks(ranks_path, set(paths), layout.mesh)
-        files = {rank: read_tensors(path) for rank, path in paths.items()}
-    names = _Names(reference, layout.rename)
-    held: dict[str, dict[int, Stored]] = {}
-    routes = dict(reference.routes)
-    for rank, file in files.items():
-        for theirs, tensor in file.tensors.items():
-            if held.setdefault(names[theirs], {}).setdefault(rank, tensor) is not tensor:
-                raise DumpError(f"{file.path}: two tensors stand for {names[theirs]!r}: drop one")
-        routes |= {names[ids]: names[scores] for ids, scores in file.routes.items()}
-    everything = dict.fromkeys([*reference.tensors, *held])
+def pair(reference: TensorFile, ranks: RankFiles, layout: LayoutFile) -> Pairing:
+    """Unusable input is refused here, before any tensor is compared."""
+    parsed = {name: parse(name, tensor) for name, tensor in reference.tensors.items()}
+    names = _Names(parsed, layout)
+    own = {rank: names.of_file(rank, file) for rank, file in ranks.files.items()}
+    everything = dict.fromkeys([*parsed, *(name for tensors in own.values() for name in tensors)])
     layout.require_matches(everything)
     ignored = [n for n in everything if any(n == p or fnmatchcase(n, p) for p in layout.ignore)]
-    order, ordered = _execution_order(reference, list(files.values()), names)
     skip = set(ignored)
+    order, ordered = _execution_order(reference, ranks.files, own)
     references = {name: reference.tensors[name] for name in order if name not in skip}
-    held = {name: pieces for name, pieces in held.items() if name not in skip}
-    if not references.keys() & held.keys():
+    own = {rank: {n: t for n, t in held.items() if n not in skip} for rank, held in own.items()}
+    roles = roles_of(reference.tensors)
+    matcher = _Matcher(references, parsed, own, names)
+    if matcher.has_loose_ends():
+        matcher.identify(roles)
+    held, unused = matcher.pieces()
+    by_name = any(name in references for tensors in own.values() for name in tensors)
+    if len(held) < (1 if by_name else 2):  # a single pair of equal values may be chance
         raise DumpError(
-            f"{reference_path} and {ranks_path} have no tensor in common. The reference has "
-            f"{_some(references)}; the ranks have {_some(held)}. "
-            "Map a prefix with --rename OLD=NEW."
+            f"{reference.path} and the ranks have no tensor in common, by name or by value. The "
+            f"reference has {_some(references)}; the ranks have "
+            f"{_some({name: 0 for tensors in own.values() for name in tensors})}. "
+            "Start both runs from the same weights, or map a prefix with --rename OLD=NEW."
         )
+    routes = dict(reference.routes)
+    for rank, file in ranks.files.items():
+        routes |= {names(rank, a)[0]: names(rank, b)[0] for a, b in file.routes.items()}
     return Pairing(
-        layout, references, held, ordered, routes | layout.routes, tuple(ignored), checkpoint
+        layout,
+        references,
+        parsed,
+        Counter(parsed[name].stem for name in references),
+        roles,
+        held,
+        ordered,
+        routes | layout.routes,
+        tuple(ignored),
+        tuple(unused),
+        matcher.renames(),
+        ranks.whole,
     )
 
 
@@ -85,110 +100,146 @@ def _some(tensors: Mapping[str, object]) -> str:
     return ", ".join(map(repr, islice(tensors, 3))) + ", ..." * (len(tensors) > 3) or "none"
 
 
-def _require_ranks(folder: Path, found: set[int], mesh: ProcessMesh) -> None:
-    absent, surplus = sorted(set(mesh.ranks) - found), sorted(found - set(mesh.ranks))
-    if absent:
-        raise DumpError(
-            f"{folder}: the mesh {mesh} has {mesh.size} ranks, but the file of "
-            f"{listing('rank', absent)} is missing. Dump every rank, or correct the mesh."
+class _Names:
+    """The reference's spelling of each name on the ranks, after renames and without wrappers."""
+
+    def __init__(self, reference: Mapping[str, Parsed], layout: LayoutFile) -> None:
+        self._known, self._layout = reference, layout
+        self._bare = {unwrapped(name): name for name in reference}
+        self._labels = {unwrapped(each.label): each.label for each in reference.values()}
+        self._labels |= {each.label: each.label for each in reference.values()}
+        self._parsed: dict[tuple[str, str | None], Parsed] = {}
+        self._subjects: dict[tuple[int, str], str] = {}
+
+    def __call__(self, rank: int, theirs: str) -> list[str]:
+        if theirs in self._known and not self._layout.rename and not self._layout.rename_on:
+            return [theirs]
+        return [
+            name if name in self._known else self._bare.get(unwrapped(name), unwrapped(name))
+            for renumbered in renamed(theirs, self._layout.rename_on.get(rank, {}), once=True)
+            for name in renamed(renumbered, self._layout.rename)
+        ]
+
+    def of_file(self, rank: int, file: TensorFile) -> Tensors:
+        tensors: Tensors = {}
+        for theirs, tensor in file.tensors.items():
+            for number, name in enumerate(self(rank, theirs)):
+                if name in tensors and not _is_same(tensors[name], tensor):
+                    raise DumpError(f"{file.path}: two tensors stand for {name!r}: drop one")
+                tensors[name] = tensor  # a wrapper's output comes after that of the layer in it
+                if tensor.origin and tensor.origin.of:
+                    subjects = self(rank, tensor.origin.of)
+                    self._subjects[rank, name] = subjects[min(number, len(subjects) - 1)]
+        return tensors
+
+    def parse(self, rank: int, name: str, tensor: Stored) -> Parsed:
+        key = name, self._subjects.get((rank, name))
+        if key not in self._parsed:
+            found = parse(name, tensor, key[1])
+            self._parsed[key] = found._replace(label=self._labels.get(found.label, found.label))
+        return self._parsed[key]
+
+
+def _is_same(one: Stored, other: Stored) -> bool:
+    """But for a cast, which a wrapper may add."""
+    if one.shape != other.shape:
+        return False
+    sides = (tensor.load().astype(np.complex128) for tensor in (one, other))
+    return np.allclose(*sides, rtol=2**-7, atol=0, equal_nan=True)
+
+
+class _Matcher:
+    """Tensors go together by label. `targets` has the ranks' labels that stand for others."""
+
+    def __init__(
+        self,
+        references: Tensors,
+        parsed: Mapping[str, Parsed],
+        own: Mapping[int, Tensors],
+        names: _Names,
+    ) -> None:
+        self._references, self._parsed, self._own = references, parsed, own
+        self._stems = {(parsed[n].kind, parsed[n].label): parsed[n].stem for n in references}
+        self._known = {parsed[name].stem for name in references}
+        self._theirs = {
+            rank: {name: names.parse(rank, name, tensor) for name, tensor in tensors.items()}
+            for rank, tensors in own.items()
+        }
+        self._targets: dict[tuple[int, str], list[str]] = {}
+
+    def _stems_of(self, rank: int, theirs: Parsed) -> list[str]:
+        labels = self._targets.get((rank, theirs.label), [theirs.label])
+        if labels == [theirs.label] and theirs.stem in self._known:
+            return [theirs.stem]
+        return [stem for label in labels if (stem := self._stems.get((theirs.kind, label)))]
+
+    def has_loose_ends(self) -> bool:
+        """Whether the reference has a tensor that no rank names, or a rank a weight of its own."""
+        unheld = set(self._known)
+        for rank, tensors in self._theirs.items():
+            for name, theirs in tensors.items():
+                stems, origin = self._stems_of(rank, theirs), self._own[rank][name].origin
+                if not stems and origin and origin.role == "parameter":
+                    return True
+                unheld.difference_update(stems)
+        return bool(unheld)
+
+    def identify(self, roles: Mapping[str, Role]) -> None:
+        from simmesh.dumps.identify import Side, identify
+
+        own_roles = {rank: roles_of(tensors) for rank, tensors in self._own.items()}
+        has_weights = all(
+            any(role in WEIGHTS for each in side for role in each.values())
+            for side in ([roles], own_roles.values())
         )
-    if surplus:
-        raise DumpError(
-            f"{folder}: there are files for {len(found)} ranks, but the mesh {mesh} has "
-            f"{mesh.size} and lacks {listing('rank', surplus)}. "
-            "Correct the mesh, or remove old files."
-        )
+        weights = {self._parsed[name].label for name, role in roles.items() if role in WEIGHTS}
 
+        def side(tensors: Tensors, parsed: Mapping[str, Parsed], roles: Mapping[str, Role]) -> Side:
+            found = Side({}, {}, {})
+            for name, tensor in tensors.items():
+                label, (step, follower) = parsed[name].label, parsed[name].kind
+                is_weight = roles[name] in WEIGHTS or label in weights
+                if follower == "gradient":
+                    found.gradients.setdefault(label, tensor)
+                elif not follower and (is_weight or not (has_weights or tensor.origin)):
+                    found.weights.setdefault(label, tensor)
+                elif not follower and (not step or label not in found.outputs):
+                    found.outputs.setdefault(label, []).append(tensor)
+            return found
 
-class _Names(dict[str, str]):
-    """The reference's name for each name on the ranks."""
+        ranks = {r: side(own, self._theirs[r], own_roles[r]) for r, own in self._own.items()}
+        self._targets = identify(side(self._references, self._parsed, roles), ranks)
 
-    def __init__(self, reference: TensorFile, rename: Mapping[str, str]) -> None:
-        self.known, self.rename = reference.tensors, rename
-        self.bare = {_unwrapped(name): name for name in reference.tensors}
+    def pieces(self) -> tuple[dict[str, dict[Holder, Stored]], dict[str, None]]:
+        """The pieces of each stem of the reference, and the names that are pieces of none."""
+        held: dict[str, dict[Holder, Stored]] = {}
+        unused: dict[str, None] = {}
+        for rank, tensors in self._theirs.items():
+            for name, theirs in tensors.items():
+                holder, stems = (
+                    Holder(rank, theirs.label, theirs.call),
+                    self._stems_of(rank, theirs),
+                )
+                for stem in stems:
+                    held.setdefault(stem, {})[holder] = self._own[rank][name]
+                if not stems:
+                    unused[name] = None
+        return held, unused
 
-    def __missing__(self, theirs: str) -> str:
-        name = theirs
-        for old, new in self.rename.items():  # at the start, or after a dot as in "grad."
-            name = new.join(re.split(rf"(?:^|(?<=\.)){re.escape(old)}", name, maxsplit=1))
-        self[theirs] = name if name in self.known else self.bare.get(_unwrapped(name), name)
-        return self[theirs]
+    def renames(self) -> dict[str, str]:
+        def found() -> Iterator[tuple[str, str]]:
+            for (rank, own), labels in self._targets.items():
+                yield from ((label, f"{own} on rank {rank}") for label in labels if label != own)
 
-
-def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+        return dict(reversed(list(found())))
 
 
 def _execution_order(
-    reference: TensorFile, ranks: list[TensorFile], names: _Names
+    reference: TensorFile, files: Mapping[int, TensorFile], own: Mapping[int, Tensors]
 ) -> tuple[list[str], bool]:
     if reference.ordered:
         return list(reference.tensors), True
-    for file in ranks:
-        theirs = [names[name] for name in file.tensors]
-        if file.ordered and set(theirs) >= reference.tensors.keys():
-            return [name for name in theirs if name in reference.tensors], True
-    return sorted(reference.tensors, key=_likely_order), False
-
-
-def _likely_order(name: str) -> tuple[int, list[int | str]]:
-    """Inputs, layers upwards, the loss, gradients downwards, and their norm."""
-    if is_gradient(name):
-        stage, direction = 5 if name.endswith("norm") else 4, -1
-    else:
-        marks = (r"^(input|label|ids|embed)", r"\d", r"^(?!.*loss)", "")
-        stage, direction = next(i for i, mark in enumerate(marks) if re.search(mark, name)), 1
-    parts = re.split(r"(\d+)", name)
-    return stage, [direction * int(part) if i % 2 else part for i, part in enumerate(parts)]
-
-
-def _on_mesh(claim: Claim | None, mesh: ProcessMesh, reference: Stored) -> Declared:
-    """What a stack's claim says about our mesh. Often it knows only some of the dims."""
-    unknown = (None,) * mesh.ndim
-    if claim is None:
-        return unknown
-    placements = as_placements(claim.placements)
-    if not claim.mesh_shape:
-        return placements
-    if any(isinstance(p, Shard) and p.dim >= len(reference.shape) for p in placements):
-        return unknown
-    sizes = dict(zip(mesh.dim_names, mesh.shape, strict=True))
-    if claim.dim_names and tuple(map(sizes.get, claim.dim_names)) == claim.mesh_shape:
-        by_name = dict(zip(claim.dim_names, placements, strict=True))
-        return tuple(map(by_name.get, mesh.dim_names))
-    return placements if claim.mesh_shape == mesh.shape else unknown
-
-
-def _cut_checkpointed(
-    tensor: Stored, reference: Stored, mesh: ProcessMesh, declared: Declared | None
-) -> tuple[Mapping[int, Array], Declared]:
-    """A checkpoint keeps one copy of each block. Deal the tensor out again, to name the ranks."""
-    whole = tensor.load()
-    placements = [R if p is None or p.is_partial() else p for p in declared or _cuts(tensor, mesh)]
-    if whole.ndim != len(reference.shape):
-        placements = [R] * mesh.ndim
-    layout = Layout(mesh, placements, whole.shape)
-    blocks: dict[object, Array] = {}  # replicas share an array, which is then compared once
-    for rank in mesh.ranks:
-        if layout.runs(rank) not in blocks:
-            blocks[layout.runs(rank)] = np.asarray(whole[layout.index(rank)])
-    return {rank: blocks[layout.runs(rank)] for rank in mesh.ranks}, layout.placements
-
-
-def _cuts(tensor: Stored, mesh: ProcessMesh) -> Declared:
-    """The axis that each mesh dim cuts, going by which rank wrote which chunk."""
-    chunks = [chunk for chunk in tensor.chunks if chunk.rank in mesh]
-    cuts = []
-    for dim in range(mesh.ndim):
-        lines: dict[tuple[int, ...], list[tuple[int, ...]]] = {}
-        for chunk in chunks:
-            at = mesh.coordinate(chunk.rank)
-            lines.setdefault(at[:dim] + at[dim + 1 :], []).append(chunk.start)
-        axes = {
-            axis
-            for starts in lines.values()
-            for axis, along in enumerate(zip(*starts, strict=True))
-            if len(set(along)) > 1
-        }
-        cuts.append(Shard(axes.pop()) if len(axes) == 1 else R)
-    return tuple(cuts)
+    for rank, tensors in own.items():
+        if files[rank].ordered and tensors.keys() >= reference.tensors.keys():
+            return [name for name in tensors if name in reference.tensors], True
+    return sorted(reference.tensors, key=likely_order), False

@@ -4,7 +4,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from simmesh.formats.precision import Precision, is_exact, lowest, precision_of
+from simmesh.formats.precision import (
+    Precision,
+    is_exact,
+    lowest,
+    mantissa_bits,
+    precision_of,
+    sampled,
+)
 from simmesh.formats.stored import Array, Stored
 
 
@@ -15,7 +22,7 @@ def run_precision(tensors: Iterable[Stored]) -> Precision:
     NumPy makes people do, counts as what it was.
     """
     floats = [tensor for tensor in tensors if not is_exact(tensor.dtype)]
-    stored = lowest(precision_of(dtype) for dtype in {tensor.dtype for tensor in floats})
+    stored = lowest(precision_of(dtype) for dtype in {tensor.dtype_name for tensor in floats})
     if stored.coarse:
         return min(stored, precision_of("bfloat16"), key=lambda precision: precision.eps)
     return _before_the_cast(floats) or stored
@@ -31,10 +38,10 @@ def is_widened_float32(tensors: Iterable[Stored]) -> bool:
         if tensor.dtype.kind == "c":
             return False
         if tensor.dtype.kind == "f":
-            values = _sample(tensor.load())
-            if _mantissa_bits(values) > 23:
+            values = sampled(tensor.load())
+            if mantissa_bits(values) > 23:
                 return False
-            rounded |= _mantissa_bits(values[values % 1 != 0]) >= 19
+            rounded |= mantissa_bits(values[values % 1 != 0]) >= 19
     return rounded
 
 
@@ -43,25 +50,13 @@ def _before_the_cast(tensors: list[Stored]) -> Precision | None:
     bits = rounded = 0
     for tensor in tensors:
         if tensor.dtype.kind == "f" and np.prod(tensor.shape) >= 16:
-            values = _sample(tensor.load())
-            bits = max(bits, _mantissa_bits(values))
+            values = sampled(tensor.load())
+            bits = max(bits, mantissa_bits(values))
             if bits > 10:
                 return None
             rounded += _looks_rounded(values)
     name = {7: "bfloat16", 10: "float16"}.get(bits)
     return precision_of(name) if name and rounded >= 2 else None
-
-
-def _mantissa_bits(values: Array) -> int:
-    """How many of a float64's 52 it takes to hold all of these values."""
-    used = int(np.bitwise_or.reduce(values.view(np.uint64)) | np.uint64(1 << 52))
-    return 53 - (used & -used).bit_length()
-
-
-def _sample(array: Array) -> Array:
-    values = array.flat[:: max(1, array.size // 4096) | 1].astype(np.float64)
-    finite: Array = values[np.isfinite(values) & (values != 0)]
-    return finite
 
 
 def _looks_rounded(values: Array) -> bool:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from simmesh.compare.finding import Finding, listing
+from simmesh.compare.coverage import Coverage
+from simmesh.compare.finding import NOT_HELD, Finding, listing
 from simmesh.layout import ProcessMesh
 from simmesh.layout.drawable import Drawable
 
@@ -18,6 +19,7 @@ class CheckReport(Drawable):
     precision: the lowest in either run, from which the tolerances follow.
     only_on_ranks: tensors that the reference lacks, and that were not checked.
     unchecked_ranks: those that hold none of the reference's tensors.
+    notes: what was found on the way, such as the order of the tokens.
     """
 
     mesh: ProcessMesh
@@ -27,10 +29,17 @@ class CheckReport(Drawable):
     only_on_ranks: tuple[str, ...]
     ignored: tuple[str, ...]
     unchecked_ranks: tuple[int, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
-        return self.first is None
+        """Whether something matches, and nothing is wrong."""
+        return self.status == 0
+
+    @property
+    def status(self) -> int:
+        """The command's: 0 for a match, 1 for a mismatch, and 2 if nothing could be decided."""
+        return 1 if self.first else 0 if any(finding.matches for finding in self.tensors) else 2
 
     @property
     def first(self) -> Finding | None:
@@ -39,7 +48,33 @@ class CheckReport(Drawable):
 
     @property
     def only_in_reference(self) -> tuple[str, ...]:
-        return tuple(finding.name for finding in self.tensors if finding.cause == "missing")
+        return tuple(
+            finding.name
+            for finding in self.tensors
+            if finding.cause == "missing" or (finding.noted and finding.message == NOT_HELD)
+        )
+
+    @property
+    def undecided(self) -> tuple[str, ...]:
+        """The tensors whose error could be rounding or a bug."""
+        return tuple(finding.name for finding in self.tensors if finding.undecided)
+
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage.of(self.tensors)
+
+    @property
+    def tally(self) -> str:
+        """Such as "41 tensors match, 2 are undecided"."""
+        counts = {
+            ("matches", "match"): sum(finding.matches for finding in self.tensors),
+            ("is wrong", "are wrong"): sum(not finding.ok for finding in self.tensors),
+            ("is undecided", "are undecided"): len(self.undecided),
+            ("is a note", "are notes"): sum(finding.noted for finding in self.tensors),
+        }
+        parts = [(f"{n:,}", verbs[n != 1]) for verbs, n in counts.items() if n or "match" in verbs]
+        noun = "tensor" if parts[0][0] == "1" else "tensors"
+        return ", ".join(map(" ".join, [(parts[0][0], noun, parts[0][1]), *parts[1:]]))
 
     def left_out(self, everything: bool = False) -> list[str]:
         """A line for each kind of thing that was not compared."""
@@ -61,10 +96,15 @@ class CheckReport(Drawable):
     def __str__(self) -> str:
         if self.first:
             return f"first mismatch: {self.first}"
-        but = f", but none is on {listing('rank', self.unchecked_ranks)}"
-        return f"{len(self.tensors)} tensors match{but if self.unchecked_ranks else ''}"
+        but = f", but none is on {listing('rank', self.unchecked_ranks)}" * bool(
+            self.unchecked_ranks
+        )
+        lacking = "" if self.coverage.counts.get("gradient") else "; no gradient was compared"
+        return f"{self.tally}{but}{lacking}"
 
     def to_json(self) -> dict[str, Any]:
+        first = self.first and self.first.to_json()
+        keys = ("name", "step", "cause", "ranks", "mesh_dim", "source", "message")
         return {
             "format": FORMAT,
             "ok": self.ok,
@@ -77,4 +117,8 @@ class CheckReport(Drawable):
             "only_on_ranks": list(self.only_on_ranks),
             "ignored": list(self.ignored),
             "unchecked_ranks": list(self.unchecked_ranks),
+            "coverage": self.coverage.to_json(),
+            "notes": list(self.notes),
+            "undecided": list(self.undecided),
+            "finding": first and {key: first[key] for key in keys},
         }

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from simmesh.compare.diagnoses.addends import addend, addend_unreduced, log_of_group
 from simmesh.compare.diagnoses.cause import Cause
+from simmesh.compare.diagnoses.misplaced import columns_permuted, misplaced, shifted
 from simmesh.compare.diagnoses.placement import shard_order
 from simmesh.compare.diagnoses.replicas import replicas_differ, unreduced
 from simmesh.compare.diagnoses.rows import rows_dropped, rows_permuted
@@ -36,6 +37,9 @@ DIAGNOSES: tuple[Diagnosis, ...] = (
     log_of_group,
     rows_dropped,
     rows_permuted,
+    columns_permuted,
+    misplaced,
+    shifted,
     narrowed,
 )
 

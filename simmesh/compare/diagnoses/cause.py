@@ -11,6 +11,12 @@ from simmesh.compare.finding import listing
 from simmesh.formats.stored import Array
 from simmesh.layout import ProcessMesh
 
+TWICE = "Look for a rank or an offset that is left out where the weight or the batch is cut."
+ONE_BATCH = (
+    "Both runs need one global batch: the same seed and samples, each given to one rank. Check the "
+    "sampler's rank and world size."
+)
+
 
 @dataclass(frozen=True)
 class Cause:

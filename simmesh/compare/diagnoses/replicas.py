@@ -53,10 +53,10 @@ def as_terms(suspect: Suspect, kinds: Sequence[str]) -> Iterator[tuple[list[str]
     # Where the mesh does not tell the groups, each term may come several times, bit for bit.
     blocks = [Tile(block.axes, (_distinct(suspect, block),)) for block in suspect.tiling.blocks]
     counts = {len(block.copies[0]) for block in blocks}
-    if len(counts) == 1 and (count := counts.pop()) > 1:
-        if layout is None or (len(differing) < 2 and count < len(suspect.tiling.blocks[0].copies)):
-            for kind in kinds:
-                yield [names[d] for d in differing], Tiling(None, tuple(blocks), ((kind, count),))
+    count = counts.pop() if len(counts) == 1 else 0
+    repeated = len(differing) < 2 and count < len(suspect.tiling.blocks[0].copies)
+    for kind in kinds if count > 1 and (layout is None or repeated) else ():
+        yield [names[d] for d in differing], Tiling(None, tuple(blocks), ((kind, count),))
 
 
 def _distinct(suspect: Suspect, block: Tile) -> Keys:

@@ -1,0 +1,1 @@
+"""Alignment by value: where in the reference the values of a piece lie, whatever its layout."""

@@ -1,0 +1,121 @@
+"""Outcomes decide, and intermediates locate.
+
+A tensor that is only arranged otherwise, is a rank's own, or has no counterpart is in doubt. It is
+cleared if something that was computed after it matches, or if all the gradients of its step do.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from simmesh.compare.finding import Finding
+from simmesh.compare.roles import OUTCOMES
+
+# Causes that an earlier tensor may well be behind. The others tell their own story.
+_VAGUE = ("unexplained", "replicas_differ", "rows_permuted", "shard_order", "misplaced")
+_VAGUE += ("shape", "missing")
+
+
+class Doubt(Enum):
+    ARRANGED = auto()  # found by value
+    REORDERED = auto()  # the same, and against an earlier order: what keeps its order is no proof
+    STRAY = auto()  # on other ranks than the tokens around it, which only the gradients clear
+    OWN = auto()  # a rank's own term or statistic
+    UNEVEN = (
+        auto()
+    )  # the same, though no sum shows it: a match beside it, in its layer, is no proof
+    SHARE = auto()  # the same, and the terms add up, so it is never what a later error came from
+    ABSENT = auto()  # not compared
+
+
+@dataclass
+class Entry:
+    """A tensor's `finding` if all goes well, and how to get its `mismatch` if it does not.
+
+    computed: it is no weight or input, so its match says something about what came before.
+    single: it is one number, which the order of the tokens may leave as it is.
+    follows: the tensors whose arrangement it was measured under.
+    """
+
+    finding: Finding
+    mismatch: Callable[[], Finding] | None = None
+    doubt: Doubt | None = None
+    note: str = ""
+    computed: bool = True
+    single: bool = False
+    follows: frozenset[str] = field(default_factory=frozenset)
+
+
+@dataclass(frozen=True)
+class _Ahead:
+    """What lies between a place in the run and the next `failure`."""
+
+    failure: Finding | None = None
+    values: bool = False  # a computed tensor has the right values
+    order: bool = False  # and has them where they are expected
+    outcomes: bool = False  # all gradients of a step are right
+
+
+def decide(entries: Sequence[Entry]) -> list[Finding]:
+    """The findings, with a mismatch for each doubt that nothing clears and that explains one."""
+    ahead, uses = _look_ahead(entries), _first_uses(entries)
+    findings, blamed = [], set()
+    for place, entry in enumerate(entries):
+        name = entry.finding.name
+        used = place + 1 if entry.computed else uses.get(name.rpartition(".")[0], place + 1)
+        if entry.follows & blamed or _is_to_blame(entry, ahead[max(used, place + 1)]):
+            blamed.add(name)
+        findings.append(entry.mismatch() if entry.mismatch and name in blamed else entry.finding)
+    return findings
+
+
+def _is_to_blame(entry: Entry, ahead: _Ahead) -> bool:
+    if entry.doubt is None:
+        return False
+    if entry.finding.role in OUTCOMES:
+        return True
+    failure = ahead.failure
+    if ahead.outcomes:
+        return False
+    if entry.doubt is Doubt.STRAY:
+        return failure is not None and failure.cause in _VAGUE and failure.role not in OUTCOMES
+    layer = "".join(f"{name}." for name in entry.finding.name.partition(".out")[0].split(".")[:-1])
+    if entry.doubt is Doubt.UNEVEN and layer and failure and failure.name.startswith(layer):
+        return failure.cause in _VAGUE
+    if ahead.order if entry.doubt in (Doubt.ARRANGED, Doubt.REORDERED) else ahead.values:
+        return False
+    return failure is None or (failure.cause in _VAGUE and entry.doubt is not Doubt.SHARE)
+
+
+def _look_ahead(entries: Sequence[Entry]) -> list[_Ahead]:
+    """For each place, and for the end."""
+    reordered = {entry.finding.name for entry in entries if entry.doubt is Doubt.REORDERED}
+    spoiled = {
+        (entry.finding.step, entry.finding.role)
+        for entry in entries
+        if entry.doubt in (Doubt.ARRANGED, Doubt.REORDERED) or not entry.finding.ok
+    }
+    found = [now := _Ahead()]
+    for entry in reversed(entries):
+        finding = entry.finding
+        if not finding.ok:
+            now = _Ahead(finding)
+        elif finding.role in OUTCOMES:
+            sound = spoiled.isdisjoint([(finding.step, "gradient"), (finding.step, finding.role)])
+            if sound and finding.matches:
+                now = _Ahead(now.failure, now.values, now.order, True)
+        elif entry.computed and entry.doubt not in (Doubt.OWN, Doubt.UNEVEN, Doubt.ABSENT):
+            placed = entry.doubt is None and not entry.single and not entry.follows & reordered
+            now = _Ahead(now.failure, True, now.order or placed, now.outcomes)
+        found.append(now)
+    return found[::-1]
+
+
+def _first_uses(entries: Sequence[Entry]) -> dict[str, int]:
+    """Where each layer first has an output. What comes earlier says nothing about its weights."""
+    uses: dict[str, int] = {}
+    for place, entry in enumerate(entries):
+        layer = entry.finding.name if entry.computed else ""
+        while layer := layer.rpartition(".")[0]:
+            uses.setdefault(layer, place)
+    return uses

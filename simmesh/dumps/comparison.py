@@ -1,0 +1,190 @@
+"""Go through a reference's tensors in order, and then let what followed decide on the doubtful."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from simmesh.compare.align.placed import Placed, View
+from simmesh.compare.evidence import Suspect
+from simmesh.compare.finding import Finding
+from simmesh.compare.limits import Context
+from simmesh.compare.outcomes import Doubt, Entry, decide
+from simmesh.compare.roles import OUTCOMES, WEIGHTS, Holder
+from simmesh.compare.verdict import judge, learn, missing
+from simmesh.dumps.pairing import Pairing
+from simmesh.dumps.placing import Case, Placer
+from simmesh.formats.layout_file import lookup
+from simmesh.formats.stored import Stored
+
+
+class Comparison:
+    """`add` each name in execution order, with NumPy's warnings off, and then `conclude`."""
+
+    def __init__(self, pairing: Pairing, context: Context) -> None:
+        self._pairing, self._context = pairing, context
+        self._placer = Placer(pairing, context)
+        self._entries: dict[str, Entry] = {}
+        self._narrowed: dict[str, tuple[str, str]] = {}  # (the reference's dtype, the ranks')
+        self._row_counts: set[int] = set()
+        self._computing = any(role == "parameter" for role in pairing.roles.values())
+        self.saw_a_number = False
+
+    @cached_property
+    def _doubts(self):  # type: ignore[no-untyped-def]
+        from simmesh.dumps.doubts import Doubts
+
+        return Doubts(self._pairing, self._context, self._placer, self._entries)
+
+    @cached_property
+    def _flips(self):  # type: ignore[no-untyped-def]
+        from simmesh.dumps.flips import Flips
+
+        return Flips(self._pairing, self._context, self._suspect)
+
+    def add(self, name: str) -> None:
+        self._set_tolerance(name)
+        stored = self._pairing.references[name]
+        entry = self._measured(name) if self._pairing.pieces(name) else self._absent(name)
+        entry.finding = self._located(entry.finding)
+        entry.single = math.prod(stored.shape) == 1
+        self._entries[name] = entry
+        if entry.finding.matches:
+            self._placer.failures = 0
+            if entry.finding.role not in WEIGHTS and len(stored.shape) > 1:
+                self._row_counts.add(math.prod(stored.shape[:-1]))
+        elif not entry.finding.ok:
+            self._placer.failures += 1
+            self._context.mismatches += 1
+
+    def conclude(self) -> tuple[list[Finding], list[str]]:
+        """The findings, and notes on what was found on the way."""
+        self._context.mismatches = 0  # a doubt that fails is the first, and worth a full diagnosis
+        if self._placer.by_value:
+            self._doubts.add_strays()
+        findings = list(map(self._located, decide(list(self._entries.values()))))
+        if "_flips" in vars(self):
+            findings = self._flips.conclude(findings)
+        notes = {name: entry.note for name, entry in self._entries.items() if entry.note}
+        if not notes and all(finding.matches and not finding.cause for finding in findings):
+            return findings, []
+        from simmesh.compare.summary import blame_a_cast, notes_on, with_extent
+
+        findings = with_extent(blame_a_cast(findings, self._narrowed))
+        return findings, notes_on(findings, notes)
+
+    def _set_tolerance(self, name: str) -> None:
+        own = lookup(self._pairing.layout.tolerances, name)
+        self._context.tolerance = self._pairing.layout.tolerance if own is None else own
+
+    def _located(self, finding: Finding) -> Finding:
+        """With the step and the line at which the ranks, or else the reference, made it."""
+        pairing, name = self._pairing, finding.name
+        tensors = [*pairing.pieces(name).values(), pairing.references[name]]
+        if not finding.ok and (doubt := next(filter(None, (t.doubt for t in tensors)), None)):
+            finding = replace(finding, fix=doubt)
+        origins = [tensor.origin for tensor in tensors if tensor.origin]
+        if not origins:
+            return finding
+        source = next((origin.source for origin in origins if origin.source), None)
+        return replace(finding, step=origins[-1].step, source=source)
+
+    def _is_computed(self, name: str, suspect: Suspect | None = None) -> bool:
+        """Whether it is a result of the run. Without roles, all from the first sure one on are."""
+        role, origin = self._pairing.roles[name], self._pairing.references[name].origin
+        if role in ("input", *WEIGHTS) or origin:
+            return role not in ("input", *WEIGHTS)
+        # A weight is a copy, so rounding shows a result. So does the name that Recorder gives one.
+        self._computing |= role == "gradient" or "out" in self._pairing.parsed[name].stem.split(".")
+        if suspect and suspect.matches and suspect.evidence.ours == suspect.evidence.theirs:
+            self._computing |= suspect.errors.whole > 0
+        return self._computing
+
+    def _absent(self, name: str) -> Entry:
+        stored, role = self._pairing.references[name], self._pairing.roles[name]
+        declared = lookup(self._pairing.layout.placements, name)
+        failed = missing(name, self._context, declared or (None,))
+        noted = replace(failed, ok=True, noted=True, cause=None, fix="")
+        computed = self._is_computed(name)
+        if not math.prod(stored.shape) or (role in OUTCOMES and not stored.load().any()):
+            return Entry(noted, note="empty or all zeros, and on no rank", computed=False)
+        if role in OUTCOMES or declared or not (computed or role in ("input", "buffer")):
+            return Entry(failed)
+        return Entry(noted, lambda: failed, Doubt.ABSENT, computed=computed)
+
+    def _measured(self, name: str) -> Entry:
+        case, placed = self._placed(name)
+        suspect = placed.suspects[0] if placed.suspects else None
+        computed = self._is_computed(name, suspect)
+        if not self.saw_a_number:
+            self.saw_a_number = bool(np.isfinite(case.evidence.reference).any())
+        if suspect and not placed.within_reach and (entry := self._doubts.rescaled(suspect)):
+            return entry
+        finding = judge(placed.suspects) if suspect else self._doubts.unplaced(case, placed)
+        if not finding.ok:
+            finding = self._flips.review(self._doubts.sharpened(finding, placed))
+        if suspect and finding.cause is None:
+            learn(suspect, finding)
+            if case.evidence.ours.eps > case.evidence.theirs.eps and suspect.errors.whole:
+                self._narrowed[name] = case.evidence.theirs.name, case.evidence.ours.name
+        open_to_doubt = not finding.matches and not case.enforced
+        if open_to_doubt and (entry := self._doubts.excused(case, placed, finding, computed)):
+            self._keep(name, placed.view)
+            return entry
+        if finding.ok or not computed:  # a wrong weight's gradient is still to be judged
+            self._keep(name, placed.view)
+        if finding.ok and placed.view and placed.view.arrangement and not case.enforced:
+            mismatch = partial(self._again, self._doubts.as_laid_out, name)
+            return self._doubts.arranged(finding, placed.view, mismatch, computed, self._row_counts)
+        return Entry(finding, computed=computed)
+
+    def _keep(self, name: str, view: View | None) -> None:
+        if view and self._pairing.roles[name] not in ("activation_gradient", "update"):
+            self._placer.keep(name, view)
+
+    def _again(self, judged: Callable[[str], Finding], name: str) -> Finding:
+        self._set_tolerance(name)
+        return judged(name)
+
+    def _placed(self, name: str) -> tuple[Case, Placed]:
+        """Each stage of a pipeline has an input and an output, and only one has the model's."""
+        case = self._placer.case(name)
+        placed = self._placer.place(case)
+        role = self._pairing.roles[name]
+        if placed.within_reach or case.enforced or role not in ("input", "activation"):
+            return case, placed
+        stages: dict[object, dict[Holder, Stored]] = {}
+        for holder, piece in sorted(
+            case.pieces.items(), key=lambda pair: self._stages[pair[0].rank]
+        ):
+            stages.setdefault(self._stages[holder.rank], {})[holder] = piece
+        tried = []
+        for pieces in (
+            list(stages.values())[:: 1 if role == "input" else -1] if len(stages) > 1 else ()
+        ):
+            own = self._placer.case(name, pieces)
+            tried.append((own, self._placer.place(own)))
+            if tried[-1][1].within_reach:
+                return tried[-1]
+        return (
+            tried[0] if tried and (tried[0][1].suspects or not placed.suspects) else (case, placed)
+        )
+
+    @cached_property
+    def _stages(self) -> Mapping[int, tuple[int, ...]]:
+        """Ranks of one stage begin with the same layer's output, and with the same weight."""
+        firsts: dict[tuple[int, str], int] = {}
+        for place, name in enumerate(self._pairing.references):
+            for holder in self._pairing.pieces(name):
+                firsts.setdefault((holder.rank, self._pairing.roles[name]), place)
+        # A weight may be flat, and then whole on one rank. Its name is still on all.
+        return {
+            rank: tuple(firsts.get((rank, role), -1) for role in ("activation", "parameter"))
+            for rank in self._pairing.layout.mesh.ranks
+        }
+
+    def _suspect(self, name: str) -> Suspect | None:
+        suspects = self._placed(name)[1].suspects if self._pairing.pieces(name) else []
+        return suspects[0] if suspects else None
