@@ -50,9 +50,19 @@ class Finding:
         """Whether it was compared, and found equal to within rounding."""
         return self.ok and not self.undecided and not self.noted
 
+    @property
+    def verdict(self) -> str:
+        """Its cause, or else a word for how it passed."""
+        return self.cause or ("undecided" if self.undecided else "note" if self.noted else "ok")
+
+    @property
+    def where(self) -> str:
+        """Such as "ranks 0, 1; step 1; train.py:40"."""
+        ranks = listing("rank", self.ranks) * bool(self.ranks)
+        return "; ".join(filter(None, [ranks, f"step {self.step}" * bool(self.step), self.source]))
+
     def __str__(self) -> str:
-        verdict = "undecided" if self.undecided else "a note" if self.noted else "matches"
-        verdict = self.cause or verdict
+        verdict = "matches" if self.verdict == "ok" else self.verdict
         return " ".join(filter(None, [f"{self.name}: {verdict}.", self.message, self.fix]))
 
     def to_json(self) -> dict[str, Any]:

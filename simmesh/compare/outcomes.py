@@ -50,7 +50,7 @@ class Entry:
 class _Ahead:
     """What lies between a place in the run and the next `failure`."""
 
-    failure: Finding | None = None
+    failure: Entry | None = None
     values: bool = False  # a computed tensor has the right values
     order: bool = False  # and has them where they are expected
     outcomes: bool = False  # all gradients of a step are right
@@ -74,7 +74,7 @@ def _is_to_blame(entry: Entry, ahead: _Ahead) -> bool:
         return False
     if entry.finding.role in OUTCOMES:
         return True
-    failure = ahead.failure
+    failure = ahead.failure and ahead.failure.finding
     if ahead.outcomes:
         return False
     if entry.doubt is Doubt.STRAY:
@@ -84,6 +84,8 @@ def _is_to_blame(entry: Entry, ahead: _Ahead) -> bool:
         return failure.cause in _VAGUE
     if ahead.order if entry.doubt in (Doubt.ARRANGED, Doubt.REORDERED) else ahead.values:
         return False
+    if entry.doubt is Doubt.REORDERED and ahead.failure:
+        return entry.finding.name in ahead.failure.follows or ahead.failure.finding.cause in _VAGUE
     return failure is None or (failure.cause in _VAGUE and entry.doubt is not Doubt.SHARE)
 
 
@@ -99,7 +101,7 @@ def _look_ahead(entries: Sequence[Entry]) -> list[_Ahead]:
     for entry in reversed(entries):
         finding = entry.finding
         if not finding.ok:
-            now = _Ahead(finding)
+            now = _Ahead(entry)
         elif finding.role in OUTCOMES:
             sound = spoiled.isdisjoint([(finding.step, "gradient"), (finding.step, finding.role)])
             if sound and finding.matches:

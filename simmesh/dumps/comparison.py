@@ -138,7 +138,8 @@ class Comparison:
         if finding.ok and placed.view and placed.view.arrangement and not case.enforced:
             mismatch = partial(self._again, self._doubts.as_laid_out, name)
             return self._doubts.arranged(finding, placed.view, mismatch, computed, self._row_counts)
-        return Entry(finding, computed=computed)
+        follows = placed.view.follows if placed.view else frozenset()
+        return Entry(finding, computed=computed, follows=follows)
 
     def _keep(self, name: str, view: View | None) -> None:
         if view and self._pairing.roles[name] not in ("activation_gradient", "update"):

@@ -9,7 +9,7 @@ from operator import mul
 from simmesh.compare.evidence import Suspect
 from simmesh.compare.finding import Finding, listing
 from simmesh.compare.limits import Context
-from simmesh.compare.roles import OUTCOMES
+from simmesh.compare.roles import OUTCOMES, WEIGHTS
 from simmesh.compare.routing import classify_routes, is_top_k
 from simmesh.dumps.pairing import Pairing
 from simmesh.formats.precision import is_exact
@@ -93,7 +93,7 @@ class Flips:
                 yield other
 
     def _as_consequence(self, finding: Finding) -> Finding:
-        view = None if finding.role in OUTCOMES else self.view(finding.name)
+        view = None if finding.role in (*OUTCOMES, *WEIGHTS, "input") else self.view(finding.name)
         if view is None or not self._token_count(view):
             return finding
         if not self._confined(view):

@@ -21,7 +21,7 @@ def run_precision(tensors: Iterable[Stored]) -> Precision:
     fp8 counts as bf16, in which such runs do their sums. A run that was cast up for saving, as
     NumPy makes people do, counts as what it was.
     """
-    floats = [tensor for tensor in tensors if not is_exact(tensor.dtype)]
+    floats = [tensor for tensor in tensors if not is_exact(tensor.dtype) and all(tensor.shape)]
     stored = lowest(precision_of(dtype) for dtype in {tensor.dtype_name for tensor in floats})
     if stored.coarse:
         return min(stored, precision_of("bfloat16"), key=lambda precision: precision.eps)

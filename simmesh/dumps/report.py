@@ -1,5 +1,6 @@
 """What `sm.check` found."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from simmesh.layout import ProcessMesh
 from simmesh.layout.drawable import Drawable
 
 FORMAT = 1
+_UNDECIDED = "Undecided, since rounding could be as large"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,18 @@ class CheckReport(Drawable):
         return Coverage.of(self.tensors)
 
     @property
+    def summary(self) -> str:
+        """The verdict line: how many tensors came out how, on which mesh and at what precision."""
+        wrong = Counter(finding.cause for finding in self.tensors if not finding.ok)
+        run = f"on {self.mesh}, at {self.precision} precision"
+        everything = f"{len(self.tensors):,} tensor{'s' * (len(self.tensors) != 1)} {run}"
+        if not wrong:
+            matched = all(finding.matches for finding in self.tensors)
+            return f"all {everything}" if matched else f"{self.tally}, {run}"
+        causes = ", ".join(f"{count:,} {cause}" for cause, count in wrong.most_common())
+        return f"{wrong.total():,} wrong of {everything}" + f" ({causes})" * (wrong.total() > 1)
+
+    @property
     def tally(self) -> str:
         """Such as "41 tensors match, 2 are undecided"."""
         counts = {
@@ -77,14 +91,17 @@ class CheckReport(Drawable):
         return ", ".join(map(" ".join, [(parts[0][0], noun, parts[0][1]), *parts[1:]]))
 
     def left_out(self, everything: bool = False) -> list[str]:
-        """A line for each kind of thing that was not compared."""
+        """A line for each kind of thing that was not compared, or not decided."""
+        settle = next((f.fix for f in self.tensors if f.undecided), "")
         return [
             f"{title}: {listing(noun, items, len(items) if everything else 8)}"
+            + f". {settle}" * (title == _UNDECIDED)
             for title, noun, items in (
                 ("Only in the reference", "tensor", self.only_in_reference),
                 ("Only on the ranks, so not checked", "tensor", self.only_on_ranks),
                 ("Ignored", "tensor", self.ignored),
                 ("Nothing to check on", "rank", self.unchecked_ranks),
+                (_UNDECIDED, "tensor", self.undecided),
             )
             if items
         ]

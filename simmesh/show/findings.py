@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 
-from rich.console import Console, Group, RenderableType
-from rich.table import Table
+from rich.cells import cell_len
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 from simmesh.compare.finding import Finding, listing
 from simmesh.dumps.report import CheckReport
-from simmesh.show.words import printable
+from simmesh.show.words import counted, printable
 
 __all__ = ["describe_finding", "findings_table", "plain", "print_check_report", "print_grades"]
 
@@ -24,12 +25,14 @@ def plain(text: str, style: str = "") -> Text:
 
 def describe_finding(finding: Finding) -> RenderableType:
     """One mismatch in full: its cause, the evidence and the usual fix."""
+    from rich.table import Table  # slow to import, and a match does not need it
+
     measured = f"{_number(finding.error)}, where rounding allows {_number(finding.tolerance)}"
     rows = {
         "cause": finding.cause or "",
         "evidence": finding.message,
         "error": measured if math.isfinite(finding.error) and finding.tolerance else "",
-        "where": listing("rank", finding.ranks) if finding.ranks else "",
+        "where": finding.where,
         "next": finding.fix,
     }
     grid = Table.grid(padding=(0, 2))
@@ -41,48 +44,74 @@ def describe_finding(finding: Finding) -> RenderableType:
     return grid
 
 
-def findings_table(findings: Sequence[Finding], everything: bool = False) -> RenderableType:
-    """A row for each finding. A long list is cut to the stretch around the first mismatch."""
-    first = next((i for i, finding in enumerate(findings) if not finding.ok), 0)
-    start = 0 if everything else max(0, min(first - _BEFORE, len(findings) - _ROWS))
-    shown = findings if everything else findings[start : start + _ROWS]
-    table = Table(box=None, header_style="dim", pad_edge=False)
-    table.add_column("tensor", overflow="fold")
-    table.add_column("layout", no_wrap=True)
-    table.add_column("error", justify="right", no_wrap=True)
-    table.add_column("tolerance", justify="right", no_wrap=True)
-    table.add_column("verdict", no_wrap=True)
-    for finding in shown:
-        style = "yellow" if finding.cause == "tie_flip" else "green" if finding.ok else "red"
-        measured = math.isfinite(finding.error)
-        table.add_row(
-            plain(finding.name),
-            finding.placements or "?",
-            _number(finding.error) if measured else "-",
-            _number(finding.tolerance) if measured else "-",
-            Text(finding.cause or ("ok *" if finding.message else "ok"), style),
-        )
-    notes = [f"* {f.name}: {f.message}" for f in shown if f.ok and f.message]
-    if len(shown) < len(findings):
-        notes.append(f"{len(findings) - len(shown)} more tensors are not shown (--all).")
-    return Group(table, *(plain(note, "dim") for note in notes))
+def findings_table(findings: Sequence[Finding], everything: bool = False) -> Text:
+    """A line for each finding, to be printed with `soft_wrap`, so that no name is broken.
+
+    A long list is cut to the stretch around the first mismatch, and has one line for a run of
+    mismatches with one cause.
+    """
+    runs = [[finding] for finding in findings] if everything else _runs(findings)
+    first = next((n for n, run in enumerate(runs) if not run[0].ok), 0)
+    start = 0 if everything else max(0, min(first - _BEFORE, len(runs) - _ROWS))
+    shown = runs if everything else runs[start : start + _ROWS]
+    rows = [["tensor", "layout", "error", "tolerance"], *map(_cells, shown)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for cells, run in zip(rows, [None, *shown], strict=True):
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True)]
+        text = "{0}{4}  {1}{5}  {6}{2}  {7}{3}  ".format(*cells, *gaps)
+        lines.append(Text(text) + _verdict(run[0]) if run else Text(f"{text}verdict", "dim"))
+    remarks = [run[0] for run in shown if run[0].matches and run[0].message]
+    lines += [plain(f"* {finding.name}: {finding.message}", "dim") for finding in remarks]
+    if hidden := len(findings) - sum(map(len, shown)):
+        lines.append(Text(f"{counted(hidden, 'more tensor')} not shown (--all).", "dim"))
+    return Text("\n").join(lines)
+
+
+def _runs(findings: Sequence[Finding]) -> list[list[Finding]]:
+    runs = []
+    for (ok, *_), group in groupby(findings, lambda f: (f.ok, f.cause, f.mesh_dim)):
+        first, *rest = group
+        runs += [[first], rest] if not ok and len(rest) > 2 else [[f] for f in (first, *rest)]
+    return runs
+
+
+def _cells(run: Sequence[Finding]) -> list[str]:
+    finding = run[0]
+    if len(run) > 1:
+        return [f"and the next {len(run):,}", "", "", ""]
+    measured = math.isfinite(finding.error)
+    numbers = (_number(n) if measured else "-" for n in (finding.error, finding.tolerance))
+    return [printable(finding.name), finding.placements or "?", *numbers]
+
+
+def _verdict(finding: Finding) -> Text:
+    if finding.matches and not finding.cause:
+        return Text("ok *" if finding.message else "ok", "green")
+    return Text(finding.verdict, "yellow" if finding.ok else "red")
 
 
 def print_check_report(report: CheckReport, console: Console, everything: bool = False) -> None:
-    console.print(findings_table(report.tensors, everything))
+    def say(text: str, style: str = "") -> None:
+        console.print(plain(text, style), soft_wrap=True)
+
+    console.print(findings_table(report.tensors, everything), soft_wrap=True)
+    for note in report.notes:
+        say(f"Note: {note}", "dim")
     for line in report.left_out(everything):
-        console.print(plain(line, "yellow"), soft_wrap=True)
+        say(line, "yellow")
     console.print()
-    run = f"{len(report.tensors)} tensors on {report.mesh}, at {report.precision} precision"
-    if report.first is None:
-        console.print(plain(f"match: all {run}", "bold green"), soft_wrap=True)
-        return
-    console.print(plain(f"first mismatch: {report.first.name}", "bold red"), soft_wrap=True)
-    console.print(describe_finding(report.first))
-    console.print(plain(f"{sum(not f.ok for f in report.tensors)} wrong of {run}"), soft_wrap=True)
-    if not report.ordered:
-        note = "These files keep no execution order, so 'first' is a guess from the names."
-        console.print(plain(note, "dim"), soft_wrap=True)
+    if report.first:
+        say(f"first mismatch: {report.first.name}", "bold red")
+        console.print(describe_finding(report.first))
+        say(report.summary)
+        if not report.ordered:
+            say("These files keep no execution order, so 'first' is a guess from the names.", "dim")
+    elif report.ok:
+        say(f"match: {report.summary}", "bold yellow" if report.undecided else "bold green")
+    else:
+        say(f"no verdict: {report.summary}", "bold yellow")
+    say(f"Compared: {report.coverage}.")
 
 
 def print_grades(findings: Sequence[Finding], console: Console) -> None:

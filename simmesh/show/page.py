@@ -6,11 +6,10 @@ import html
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from simmesh.compare.finding import Finding, listing
-from simmesh.formats.safetensors import write_atomically
+from simmesh.formats import write_output
 from simmesh.layout import ProcessMesh
 from simmesh.show import style, svg
 from simmesh.show.run_figures import error_map, loss_figure, traffic_figure
@@ -38,19 +37,8 @@ def write_check_page(path: str | os.PathLike[str], report: CheckReport) -> None:
     _write_page(path, "simmesh check", check_html(report))
 
 
-def write_text(path: str | os.PathLike[str], text: str) -> None:
-    """Atomically, and with an error that names the user's path, not the draft's."""
-    if Path(path).is_dir():
-        raise ValueError(f"cannot write {path}: it is a folder, so add a file name")
-    try:
-        write_atomically(Path(path), [text.encode()])
-    except OSError as error:
-        reason = "part of it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise ValueError(f"cannot write {path} ({reason}): choose another path") from None
-
-
 def _write_page(path: str | os.PathLike[str], title: str, body: str) -> None:
-    write_text(
+    write_output(
         path,
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
@@ -71,21 +59,19 @@ def verify_html(reports: Sequence[Report], run: str = "") -> str:
 
 
 def check_html(report: CheckReport) -> str:
-    wrong = sum(not finding.ok for finding in report.tensors)
-    tensors = counted(len(report.tensors), "tensor")
-    run = f"{tensors} on {report.mesh}, at {report.precision} precision"
     parts = [_mismatch(report.first)] if report.first else []
-    if wrong and not report.ordered:
+    if report.first and not report.ordered:
         parts.append(
             _p("These files keep no execution order, so 'first' is a guess from the names.")
         )
-    parts += map(_p, report.left_out())
+    parts += map(_p, [f"Compared: {report.coverage}.", *report.notes, *report.left_out()])
     parts += _errors("Error by rank and tensor", report.tensors, report.mesh)
-    return _report(report.ok, f"{wrong:,} wrong of {run}.", parts)
+    return _report(report.ok, f"{report.summary}.", parts, decided=report.status != 2)
 
 
-def _report(ok: bool, verdict: str, parts: Iterable[str]) -> str:
-    heading = "<h1>Match</h1>" if ok else '<h1 class="bad">Mismatch</h1>'
+def _report(ok: bool, verdict: str, parts: Iterable[str], decided: bool = True) -> str:
+    failure = "Mismatch" if decided else "No verdict"
+    heading = "<h1>Match</h1>" if ok else f'<h1 class="bad">{failure}</h1>'
     body = "\n".join([heading, _p(verdict), *parts])
     return f'<div class="simmesh-report"><style>{style.REPORT}</style>\n{body}</div>'
 
@@ -123,7 +109,7 @@ def _mismatch(finding: Finding, place: str = "") -> str:
         "evidence": finding.message,
         "error": f"{finding.error:.2g}, where rounding allows {finding.tolerance:.2g}"
         * bool(measured),
-        "where": place or (listing("rank", finding.ranks) if finding.ranks else ""),
+        "where": place or finding.where,
         "next": finding.fix,
     }
     return (
@@ -147,7 +133,7 @@ def _errors(title: str, findings: Sequence[Finding], mesh: ProcessMesh) -> Itera
             f"The map shows tensors {shown.start + 1:,} to {shown.stop:,} of {len(findings):,}."
         )
     rows = [
-        _row([f.name, f.placements or "?", *_measures(f), f.cause or "ok", f.message], f.ok)
+        _row([f.name, f.placements or "?", *_measures(f), f.verdict, f.message], f.ok)
         for f in findings
     ]
     headers = ["tensor", "layout", "error", "tolerance", "verdict", "evidence"]

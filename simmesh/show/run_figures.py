@@ -194,7 +194,16 @@ def error_map(findings: Sequence[Finding], mesh: ProcessMesh) -> Figure:
         name = text(shortened(finding.name, 64), "ink" if finding.ok else "bad", tip=finding.name)
         wrong = set() if finding.ok else set(finding.ranks or finding.rank_errors)
         cells = row([_cell(finding, members, wrong) for members in bins], 2)
-        rows.append([name, cells, text(finding.cause or "", "dim" if finding.ok else "bad")])
+        rows.append(
+            [
+                name,
+                cells,
+                text(
+                    "" if finding.verdict == "ok" else finding.verdict,
+                    "dim" if finding.ok else "bad",
+                ),
+            ]
+        )
     key = svg.key(
         (_square("good"), "matches"),
         (_square("near"), "near the tolerance"),
@@ -221,4 +230,7 @@ def _cell(finding: Finding, ranks: list[int], wrong: set[int]) -> Figure:
         return _square("bad", tip)
     if worst is None:
         return _square("card", tip)
-    return _square("near" if worst > finding.tolerance / 2 else "good", tip)
+    return _square(
+        "near" if finding.undecided or finding.noted or worst > finding.tolerance / 2 else "good",
+        tip,
+    )

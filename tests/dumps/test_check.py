@@ -53,7 +53,7 @@ def test_a_layout_file_as_people_type_it(tmp_path, typed):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("format = 2\n" + CLEAN, "upgrade"),
+        ("format = 3\n" + CLEAN, "upgrade"),
         (CLEAN.replace("placements", "placement"), "unknown key 'placement'"),
         (CLEAN.replace("S0,R", "S0"), "has 1 placement"),
         (CLEAN.replace("S0,R", "S0,Q"), "cannot read the placement"),

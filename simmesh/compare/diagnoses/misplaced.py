@@ -1,15 +1,16 @@
 """Values of the reference, in a place where they do not belong."""
 
+import math
 from collections import Counter
 
 import numpy as np
 
 from simmesh.compare.align.describe import ranges
 from simmesh.compare.align.landmarks import anchors
-from simmesh.compare.align.locate import locate, spelled_out
+from simmesh.compare.align.locate import Patch, locate, spelled_out
 from simmesh.compare.align.nearest import FEATURES, Rows
 from simmesh.compare.diagnoses.cause import ONE_BATCH, TWICE, Cause
-from simmesh.compare.evidence import Suspect
+from simmesh.compare.evidence import Evidence, Suspect
 from simmesh.compare.measure import Axes, Copy, block_of, probes
 from simmesh.formats.stored import Shape
 
@@ -31,6 +32,8 @@ def misplaced(suspect: Suspect) -> Cause | None:
     patches = locate(piece, evidence.reference, evidence.closeness)
     if len(patches) != 1 or patches[0].size < piece.size:
         return None
+    if not _is_elsewhere(patches[0], block.axes, evidence):
+        return None
     held, planned = (_indices(axes, shape) for axes in (patches[0].axes, block.axes))
     axis = next((axis for axis in range(len(shape)) if held[axis] != planned[axis]), None)
     found = evidence.stick.measure([(patches[0].axes, [Copy((), patches[0].take(piece))])])
@@ -42,6 +45,22 @@ def misplaced(suspect: Suspect) -> Cause | None:
         f"of axis {axis}, in place of {ranges(planned[axis])}.",
         ONE_BATCH if evidence.subject.role == "input" else TWICE,
     )
+
+
+def _is_elsewhere(patch: Patch, planned: Axes, evidence: Evidence) -> bool:
+    """Most of it moved. A few values that are wrong may equal others by chance, as ids do."""
+    shape = evidence.stick.shape
+    telling = patch.unsure is None or patch.unsure[patch.axes[0]].mean() < 0.5
+    if evidence.stick.exact and not patch.span and (len(shape) < 2 or not telling):
+        return False
+    numbers = np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
+    moved = []
+    for places in (numbers, np.arange(shape[-1])):
+        grid = np.broadcast_to(places, shape)
+        ours, theirs = (block_of(grid, axes).flat for axes in (patch.axes, planned))
+        some = probes(patch.size, 256)
+        moved.append(np.mean(ours[some] != theirs[some]))
+    return bool(max(moved) >= 0.5)
 
 
 def _indices(axes: Axes, shape: Shape) -> list[set[int]]:
