@@ -49,6 +49,9 @@ class Context(NamedTuple):
     scopes: tuple[Scope, ...]
     layers_made: Counter[str]  # of each kind, which is how they and their parameters are named
     rank: RankUnderWay | None = None
+    # It is given each value that `.numpy()` reads, and returns the one to show. Code outside the
+    # ops may choose by it, and `verify` follows such choices too.
+    on_look: Callable[[Any], Any] | None = None
 
 
 # The stream starts seeded, since every process must draw the same weights.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -84,7 +84,8 @@ class Tensor(ArrayMethods, Drawable):
 
     def numpy(self) -> np.ndarray:
         """The global array, on every process."""
-        return self.value.numpy()
+        on_look: Callable[[DistArray], DistArray] | None = context.current().on_look
+        return (on_look(self.value) if on_look else self.value).numpy()
 
     def locals(self) -> dict[int, np.ndarray]:
         """`{rank: block}` for every rank of the mesh, on every process. Blocks are read-only."""
@@ -143,7 +144,7 @@ class Tensor(ArrayMethods, Drawable):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if self.requires_grad and context.current().grad_enabled:
             raise TypeError(f"NumPy would lose the gradient of {self}: use sm's ops, or .numpy()")
-        return np.asarray(self.value.numpy(), dtype)
+        return np.asarray(self.numpy(), dtype)
 
     # Autograd.
 

@@ -14,8 +14,9 @@ from tests.support import calls, distribute, put_together
 from tests.tensor.op_cases import OP_CASES, check_op, placed
 
 
+# MPI changes only how operands are resharded, which is the same for every op.
 @pytest.mark.parametrize("name", OP_CASES)
-@settings(max_examples=settings().max_examples // 2)
+@settings(max_examples=settings().max_examples // (2 if sm.process_count() == 1 else 6))
 @given(data=st.data())
 def test_an_op_on_any_placements_equals_numpy_and_finite_differences(name, data):
     check_op(data.draw(placed(name)))

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from simmesh.layout import Layout
 from simmesh.tensor import context
 from simmesh.tensor.nested import map_leaves, named_leaves
-from simmesh.tensor.redistribute import gathered
+from simmesh.tensor.redistribute import redistribute
 from simmesh.tensor.tensor import Tensor
 
 Function = Callable[..., Any]
@@ -21,7 +22,7 @@ def by_gathering(function: Function, args: tuple[Any, ...], kwargs: dict[str, An
     """`function` of whole arrays. What it writes into one of them is written into its tensor."""
     tensors = tensors_in((args, kwargs))
     require_no_gradient_lost(function, tensors, kwargs.get("out", ()))  # before it is written
-    arrays = {tensor: gathered(tensor.value) for tensor in tensors}
+    arrays = {tensor: _gathered(tensor) for tensor in tensors}
     before = {tensor: array.tobytes() for tensor, array in arrays.items()}
     result = on_arrays(function, arrays.__getitem__, args, kwargs)
     require_no_gradient_lost(function, tensors, result)
@@ -31,6 +32,10 @@ def by_gathering(function: Function, args: tuple[Any, ...], kwargs: dict[str, An
                 raise tensor.read_only()
             tensor.set_value(array)
     return result
+
+
+def _gathered(x: Tensor) -> np.ndarray:
+    return Tensor(redistribute(x.value, Layout.replicated(x.value.mesh, x.shape))).numpy()
 
 
 def on_arrays(
