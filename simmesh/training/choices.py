@@ -1,9 +1,9 @@
 """Discrete choices, and how one run follows another's.
 
 An op chooses if it makes integers or booleans of floats (top-k, argmax, a comparison), or if it
-declares a `branch` (ReLU, abs, maximum). Rounding can tip a close choice, and then a whole token or
-term of the gradient differs. So the reference chooses by the parallel run's operands. That may
-stand only where those operands are within rounding of its own, which `replay.py` sees to.
+declares a `branch` (ReLU, abs, maximum, a look from NumPy). Rounding can tip a close choice, and
+then a whole token or term of the gradient differs. So the reference chooses by the parallel run's
+operands. That may stand only where those are within rounding of its own: `replay.py` sees to it.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from simmesh.tensor.random import dropout
 from simmesh.tensor.tensor import derive
 from simmesh.training.counterpart import Operands, counterpart
 from simmesh.training.looking import seen, whole
+from simmesh.training.watching import LOOK
 
 Sites = Mapping[int, str]  # from a layer's id to the name under which its choices are kept
 Turn = tuple[str, int]  # a site, and how many choices were made there before
@@ -128,7 +129,10 @@ class _Chooser:
             if all(map(_is_here, operands)):
                 call = _Call(op, operands, settings, deciding)
                 own = call.outcome(call.own) if result is None else _array(result)
-                self.choices[turn] = choice = self._choose(turn, call, own)
+                choice = self._choose(turn, call, own)
+                # A twin that saw the reference's own values would show no noise after them.
+                if op is not LOOK or choice.used is not choice.own:
+                    self.choices[turn] = choice
                 if choice.tipped.any() and result is not None:
                     return _holding(result, choice.outcome)
                 if choice.tipped.any():
@@ -173,7 +177,7 @@ class Follower(_Chooser):
             used = counterpart(call.own, self._likely(*turn), pieces)
             self._misses[site] = 0 if used else self._misses[site] + 1
         if used is None or all(theirs is mine for theirs, mine in zip(used, call.own, strict=True)):
-            return Choice(call.op, call.own, call.own, own, np.zeros((), bool))
+            return Choice(call.op, call.own, used or call.own, own, np.zeros((), bool))
         used = [
             np.where(barred, mine, theirs) if mine.shape == barred.shape else theirs
             for theirs, mine in zip(used, call.own, strict=True)

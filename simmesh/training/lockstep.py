@@ -184,8 +184,9 @@ class Lockstep:
     def _compare_updates(self, parallel: Update) -> None:
         single, pairing = self._single, self._pairing
         weights = {parameter: parameter.value for parameter in single.parameters.values()}
-        start, before = single.snapshot(), Update(weights, single.buffer_values(), {}, None)
-        pairs = pairing.updates(parallel, single.update(keep_clipped=pairing.clips), before)
+        before = Update(weights, single.buffer_values(), {}, None, single.master_values())
+        start, census = single.snapshot(), Census()
+        pairs = pairing.updates(parallel, single.update(census, keep_clipped=pairing.clips), before)
         judge = Judge(pairs, self.report.mesh)
         if (findings := judge.tight_findings()) is not None:
             return self._record(judge, findings)
@@ -197,7 +198,8 @@ class Lockstep:
         end.restore()
         # Its result is stored as the reference's is, since that rounding is the same in both runs.
         stored = {p.name: twins[p.name].astype(p.reference.dtype) for p in pairs if p.name in twins}
-        self._record(judge, judge.findings(_stored_precision(judge), [stored]))
+        precision = lowest([_stored_precision(judge), lowest_of(census.dtypes)])
+        self._record(judge, judge.findings(precision, [stored]))
 
     def _record(self, judge: Judge, findings: Sequence[Finding]) -> None:
         """Add the findings to the report. If all is well, the reference goes on from there."""
@@ -206,15 +208,21 @@ class Lockstep:
             report.findings.append(replace(finding, step=self._index) if self._index else finding)
             if not finding.ok and report.ok:
                 report.first = Mismatch(self._index, pair.layer, report.findings[-1])
-            counted = coverage.compared[pair.role]
+            counted, name = coverage.compared[pair.role], _counted_as(pair)
             if finding.undecided:
                 coverage.undecided[pair.name] = None
-            elif pair.name not in counted and not finding.noted and _shows_something(pair):
-                counted.add(pair.name)
+            elif name not in counted and not finding.noted and _shows_something(pair):
+                counted.add(name)
                 if len(coverage.ranks) < report.mesh.size:
                     coverage.ranks.update(finding.rank_errors)
         if report.ok:
             judge.hand_over()
+
+
+def _counted_as(pair: Pair) -> str:
+    """A weight and its master copy have one update between them."""
+    kind, _, name = pair.name.partition(".")
+    return f"weight.{name}" if (pair.role, kind) == ("update", "master") else pair.name
 
 
 def _shows_something(pair: Pair) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -100,7 +101,20 @@ class Pairing:
         for name, ours, theirs in self._parameters:
             values = parallel.weights[ours], reference.weights[theirs], before.weights[theirs]
             pairs.append(Pair(f"weight.{name}", _owner(name), "update", *values, theirs))
-        return pairs + self._changes(parallel.buffers, reference.buffers, before.buffers)
+        return [
+            *pairs,
+            *self._masters(parallel, reference, before),
+            *self._changes(parallel.buffers, reference.buffers, before.buffers),
+        ]
+
+    def _masters(self, parallel: Update, reference: Update, before: Update) -> Iterator[Pair]:
+        """They show the updates that are too small to move a 16-bit weight."""
+        holders = self._single.masters()
+        for name, ours, theirs in self._parameters:
+            if ours in parallel.masters and theirs in reference.masters:
+                start = before.masters.get(theirs, before.weights[theirs])
+                values = parallel.masters[ours], reference.masters[theirs], start
+                yield Pair(f"master.{name}", _owner(name), "update", *values, holders[theirs])
 
     def _changes(
         self, ours: dict[str, DistArray], theirs: dict[str, DistArray], before: dict[str, DistArray]

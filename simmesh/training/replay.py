@@ -23,7 +23,7 @@ from simmesh.training.judge import tight_limit
 from simmesh.training.run import Run
 from simmesh.training.snapshot import Snapshot
 from simmesh.training.twins import FLOAT64, Jitter, twin_passes
-from simmesh.training.watching import Census, Passes
+from simmesh.training.watching import LOOK, Census, Passes
 
 _DRAWS = 8  # jittered twins that a tensor gets before it counts as wrong
 _STRAY = 16  # an element so many times the noise away is far, and one in so many may be
@@ -112,7 +112,7 @@ def _strays(choice: Choice, again: Choice | None) -> np.ndarray:
 def _count(choices: Iterable[Choice]) -> tuple[Counter[str], int]:
     tipped, routes = Counter[str](), 0
     for choice in choices:
-        if choice.tipped.any():
+        if choice.tipped.any() and choice.op is not LOOK:  # what was chosen by a look is unknown
             rows = choice.tipped.any(-1) if choice.are_indices else choice.tipped
             tipped[choice.op.name] += int(rows.sum())
             routes += int(rows.sum()) * choice.are_indices

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random as python_random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -27,7 +28,7 @@ from simmesh.tensor.tensor import as_dtype
 from simmesh.training.report import bytes_by_rank
 from simmesh.training.scenario import Scenario
 from simmesh.training.snapshot import Snapshot
-from simmesh.training.watching import OUTPUT, Passes, Update, watching
+from simmesh.training.watching import OUTPUT, Passes, Update, offer_look, watching
 
 __all__ = ["OUTPUT", "Run"]
 
@@ -78,7 +79,8 @@ class Run:
 
         swap()
         try:
-            with context.using(stream=self._stream, interceptors=interceptors):
+            on_look = partial(offer_look, interceptors) if interceptors else None
+            with context.using(stream=self._stream, interceptors=interceptors, on_look=on_look):
                 yield
         finally:
             swap()
@@ -168,7 +170,14 @@ class Run:
             optimizer.learning_rate.step()
         weights = {parameter: parameter.value for parameter in self.parameters.values()}
         norm = getattr(optimizer.grad_clip, "norm", None)
-        return Update(weights, self._changed_since(before), clipped, norm)
+        return Update(weights, self._changed_since(before), clipped, norm, self.master_values())
+
+    def masters(self) -> dict[Tensor, Tensor]:
+        states = self.scenario.optimizer.state.items()
+        return {p: state["master_weight"] for p, state in states if "master_weight" in state}
+
+    def master_values(self) -> dict[Tensor, DistArray]:
+        return {parameter: master.value for parameter, master in self.masters().items()}
 
     def held(self) -> dict[str, list[Tensor]]:
         """What the ranks store between steps."""

@@ -13,15 +13,38 @@ import numpy as np
 
 from simmesh.comm.blocks import Spread
 from simmesh.comm.processes import world
+from simmesh.comm.reductions import is_float
 from simmesh.moe import MoELayer, Routing
 from simmesh.nn import Layer
-from simmesh.tensor import Tensor
+from simmesh.tensor import Tensor, context
+from simmesh.tensor.context import Interceptor
 from simmesh.tensor.dispatch import Op
 from simmesh.tensor.distarray import DistArray
 from simmesh.tensor.nested import dotted, named_leaves
 
 OUTPUT = "output"  # the name of the whole model's
 _TAKEN = ("", "loss", OUTPUT)
+
+
+class _Look(Op):
+    """Reading floats into NumPy, where any choice may be made by them. It is no op of the job."""
+
+    def __post_init__(self) -> None:
+        pass
+
+    def __call__(self, *operands: Tensor, **settings: Any) -> Tensor:
+        return super().__call__(*operands) if context.current().interceptors else operands[0]
+
+
+LOOK = _Look("look", np.asarray, (), "...->...", branch=np.asarray)
+
+
+def offer_look(interceptors: Sequence[Interceptor], value: DistArray) -> DistArray:
+    """What `.numpy()` is to show, once the interceptors have had their say."""
+    if not is_float(value.dtype):
+        return value
+    with context.using(interceptors=tuple(interceptors), on_look=None):
+        return LOOK(Tensor(value)).value
 
 
 class Output(NamedTuple):
@@ -59,6 +82,7 @@ class Update(NamedTuple):
     buffers: dict[str, DistArray]  # those that it changed
     clipped: dict[Tensor, DistArray]  # the gradients that it used
     clip_norm: Tensor | None
+    masters: dict[Tensor, DistArray]  # the float32 copies that it keeps of 16-bit weights
 
 
 class Census:
@@ -70,6 +94,8 @@ class Census:
 
     def __call__(self, op: Op, operands: tuple[Tensor, ...], settings: dict[str, Any]) -> Tensor:
         result = op(*operands, **settings)
+        if op is LOOK:
+            return result
         if operands and operands[0].dtype.kind not in "biu":  # a mask made float has no rounding
             self.dtypes.add(result.dtype)
         self.spreads.add(result.value.blocks.spread)

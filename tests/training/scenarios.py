@@ -88,6 +88,18 @@ def own_gate(mesh, bug):
     return job(mesh, nn.Sequential(mlp(), moe), plan, shape=(96, WIDTH), dims="ep")
 
 
+@case("dp=2,mp=2", "1")
+def choice_in_numpy(mesh, bug):
+    """The bug keeps one feature too many."""
+
+    def keep_largest(x):
+        values = x.numpy().astype(float)
+        return x * (values >= np.sort(values, -1)[:, [-4 - bug]]).astype(x.dtype)
+
+    model = nn.Sequential(mlp(), Function(keep_largest))
+    return job(mesh, model, megatron("0."), shape=(128, WIDTH))
+
+
 class RunningMean(nn.Layer):
     """Its buffer has no effect on training, as batch norm's has not."""
 
@@ -150,13 +162,13 @@ def own_optimizer(mesh, bug):
     return job(mesh, model, megatron(), optimizer, dp_config={"sharding_level": 1})
 
 
-@case("dp=2,mp=2", "weight.0.weight")
+@case("dp=2,mp=2", ("weight.0.", "master.0."))
 def master_weights(mesh, bug):
     """The bug has another momentum, which shows from the second step."""
     model, beta1 = mlp(), 0.5 if bug else 0.9
     clip = sm.optim.ClipGradByGlobalNorm(0.1)
     optimizer = sm.optim.AdamW(
-        1e-3, model.parameters(), beta1, grad_clip=clip, multi_precision=True
+        1e-5, model.parameters(), beta1, grad_clip=clip, multi_precision=True
     )
     return job(mesh, model, megatron(), optimizer, dp_config={"sharding_level": 2})
 

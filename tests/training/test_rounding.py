@@ -1,5 +1,7 @@
 """Rounding raises no alarm, and hides no bug."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -95,6 +97,22 @@ def test_a_bfloat16_product_in_a_float32_model(factor):
         return job(mesh, Autocast(factor if mesh.size > 1 else 1), {"down": sm.RowWiseParallel()})
 
     assert sm.verify(build, "dp=2,mp=2").ok == (factor == 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_an_optimizer_that_computes_in_bfloat16(dtype):
+    class Whitening(sm.optim.Optimizer):
+        def update(self, parameter, weight, grad):
+            narrow = grad.astype("bfloat16")
+            return weight - self.get_lr() * (narrow @ narrow.T @ narrow).astype(weight.dtype)
+
+    def build(rate, mesh):
+        model = mlp()
+        optimizer = Whitening(rate if mesh.size > 1 else 1, [model[0].weight])
+        return job(mesh, model, megatron(), optimizer)
+
+    assert sm.verify(partial(build, 1), "dp=2,mp=2", dtype=dtype).ok
+    assert sm.verify(partial(build, 1.2), "dp=2,mp=2", dtype=dtype).first.name == "weight.0.weight"
 
 
 def test_a_narrower_parallel_run_passes_only_if_that_is_allowed():
