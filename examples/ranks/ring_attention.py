@@ -40,7 +40,8 @@ def step():
     own_loss = (y**2).sum() / len(X)
     own_loss.backward()
     loss, grad = (sm.dist.all_reduce(term.detach(), "cp") for term in (own_loss, qkv.grad))
-    return {"input": x, "qkv": QKV, "output": y, "loss": loss, "grad.qkv": grad}
+    given = {"input": x, "qkv": QKV}
+    return given | {"projected": projected, "output": y, "loss": loss, "grad.qkv": grad}
 
 
 if __name__ == "__main__":

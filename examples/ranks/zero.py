@@ -34,6 +34,7 @@ def step():
         flat = sm.dist.all_gather(np.split(flat, size)[rank] - 0.1 * velocity, "dp")
 
         seen[f"step{n}.loss"] = sm.dist.all_reduce(own_loss.detach(), "dp", "avg")
+        seen[f"step{n}.grad"] = grad
         seen[f"step{n}.up"], seen[f"step{n}.down"] = unflatten(flat)
     return seen
 
