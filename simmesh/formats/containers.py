@@ -116,22 +116,9 @@ class _Search:
         if node.name == SET:
             found = self.visit([node.args, node.items], depth, True)
             return _UNORDERED if isinstance(found, _Branch) and found.entries else _NOTHING
-        state = node.attributes or node.state
-        state = state if isinstance(state, dict | list | tuple) else [state]
-        items, args = node.items or (), node.args
-        self.budget.spend_entries(len(items) + len(state) + len(args))
-        # transformers' outputs hold each tensor thrice: as an item, an attribute and an argument.
-        named = {key: (part, in_object) for key, part in keyed(items, self.budget)}
-        for key, part in keyed(state, self.budget):
-            if part is not None and not (key in named and named[key][0] is part):
-                named[key if key not in named else f"state.{key}"] = part, True
-        held = {id(part) for part, _ in named.values()}
-        for key, part in keyed(args, self.budget):
-            if id(part) not in held:
-                named[key if key not in named else f"args.{key}"] = part, True
         parts = [
             ("" if key in _UNSPOKEN else key, self.visit(part, depth + 1, inside))
-            for key, (part, inside) in named.items()
+            for key, (part, inside) in self._parts_of(node, in_object).items()
         ]
         found = _branch(parts)
         if found.entries and not found.settings:
@@ -140,6 +127,25 @@ class _Search:
             return found._replace(settings=True)
         what = "the settings in an object" if found.entries else "an object without tensors,"
         return _branch([*parts, ("", Skipped(f"{what} of the class {node.name}"))])
+
+    def _parts_of(self, node: Inert, in_object: bool) -> dict[str, tuple[Any, bool]]:
+        """An object's items, attributes and arguments, and whether numbers in each are settings.
+
+        Each part counts once: transformers' outputs hold a tensor in all three ways.
+        """
+        state = node.attributes or node.state
+        state = state if isinstance(state, dict | list | tuple) else [state]
+        items, args = node.items or (), node.args
+        self.budget.spend_entries(len(items) + len(state) + len(args))
+        named = {key: (part, in_object) for key, part in keyed(items, self.budget)}
+        for key, part in keyed(state, self.budget):
+            if part is not None and not (key in named and named[key][0] is part):
+                named[f"state.{key}" if key in named else key] = part, True
+        held = {id(part) for part, _ in named.values()}
+        for key, part in keyed(args, self.budget):
+            if id(part) not in held:
+                named[f"args.{key}" if key in named else key] = part, True
+        return named
 
 
 def _branch(parts: list[tuple[str, _Found]]) -> _Branch:

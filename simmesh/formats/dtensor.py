@@ -118,9 +118,10 @@ def _whole_norm(
 ) -> Stored:
     grid = np.reshape(claim.ranks or range(math.prod(claim.mesh_shape)), claim.mesh_shape)
     terms = []
-    for at in np.argwhere(grid == rank):
+    if rank in grid:  # the terms lie along the Partial dims, through this rank's position
+        at = np.argwhere(grid == rank)[0]
         along = [slice(None) if p == "P" else n for p, n in zip(claim.placements, at, strict=True)]
-        terms = [r in files and files[r].tensors.get(name) for r in np.ravel(grid[*along])]
+        terms = [files[r].tensors.get(name) if r in files else None for r in grid[*along].ravel()]
     found = [term for term in terms if term and term.shape == own.shape]
     if not found or len(found) < len(terms):
         return replace(own, claim=None, doubt=_UNSUPPORTED)

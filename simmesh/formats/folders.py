@@ -72,12 +72,9 @@ def read_parts(path: Path) -> Parts:
         return {"": whole_checkpoint(read_checkpoint(path))}
     with reading(path):
         found = list(tensor_files(path))
-    parts: Parts = {}
     if is_whole_model(path):
         require_shards(path)
-        if (save := newest_save(path)) != path:
-            found = [file for file in found if save not in file.parents]
-            parts[save.name] = stray(save, "DeepSpeed's files for each rank: check it by itself")
+    parts: Parts = {}
     targets = {os.path.realpath(file) for file in found if not file.is_symlink()}
     for file in found:
         relative = file.relative_to(path)
@@ -97,7 +94,7 @@ def read_parts(path: Path) -> Parts:
 
 
 def tensor_files(folder: Path, depth: int = 0) -> Iterator[Path]:
-    """The files and checkpoints under `folder`, in order of their names."""
+    """The files under `folder` by name, and the folders that count as one, such as checkpoints."""
     NESTING.require(depth)
     for path in sorted(folder.iterdir()):
         if is_hidden(path):
@@ -105,7 +102,7 @@ def tensor_files(folder: Path, depth: int = 0) -> Iterator[Path]:
         if not path.is_dir():
             if has_tensor_suffix(path):
                 yield path
-        elif is_checkpoint(path):
+        elif is_checkpoint(path) or why_unused(path):
             yield path
         elif not path.is_symlink():
             yield from tensor_files(path, depth + 1)

@@ -36,6 +36,8 @@ def read_npy(data: Span | Member, budget: Budget, name: str = "") -> Entries:
     )
     if b"'descr': '<f1'" in head[:40]:  # float8_e5m2, which NumPy writes and cannot read
         return {name or UNNAMED: _FLOAT8}
+    if b"'descr': [" in head[:40]:  # its header may be longer than NumPy reads
+        return {name or UNNAMED: Skipped("an array of records: save each field by itself")}
     with warnings.catch_warnings(action="ignore"):  # about files of Python 2
         shape, fortran, dtype = read(file)
     if dtype.kind == "O":
@@ -43,7 +45,7 @@ def read_npy(data: Span | Member, budget: Budget, name: str = "") -> Entries:
         return read_pickle(whole.part(file.tell()), budget, name)
     if dtype.kind in "SU":  # a note beside the tensors
         return {}
-    if dtype.str == "|V2" and dtype.names is None:
+    if dtype.str == "|V2":
         dtype = BFLOAT16_BITS  # NumPy saves it as two nameless bytes
     elif dtype.kind not in "biufc":
         return {name or UNNAMED: _FLOAT8 if dtype.str == "|V1" else unknown_dtype(dtype)}

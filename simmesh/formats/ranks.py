@@ -113,24 +113,31 @@ def _files_by_rank(
 ) -> tuple[dict[int, list[Path]], list[Path]]:
     """Each rank's files or folders, and the strays: tensor files that only look like a rank's."""
     paths = _numbered_paths(folder, besides)
-    labelled = [path for path in paths if RANK.search(path.name)]
-    paths = labelled or paths
+    paths = [path for path in paths if RANK.search(path.name)] or paths
     # A copy such as rank0.pt.bak loses against files with a tensor file's suffix.
-    usual = [path for path in paths if path.is_dir() or has_tensor_suffix(path)] or paths
-    counts = Counter(map(_pattern, usual))
+    candidates = [path for path in paths if path.is_dir() or has_tensor_suffix(path)] or paths
+    counts = Counter(map(_pattern, candidates))
     most = max(counts.values())
-    chosen = [path for path in usual if counts[_pattern(path)] == most]
+    commonest = [path for path in candidates if counts[_pattern(path)] == most]
     found: dict[int, list[Path]] = {}
-    for path, rank in _rank_numbers(chosen).items():
+    for path, rank in _rank_numbers(commonest).items():
         found.setdefault(rank, []).append(path)
-    for path in sorted(set(usual).difference(chosen)) if labelled else ():
-        rank = int(RANK.findall(path.name)[0])
-        if rank not in found:  # ranks may differ in their format, or have their host in the name
-            found |= {rank: [path]} if mesh is None or rank in mesh else {}
-        elif found[rank][0] not in chosen or found[rank][0].stem[:-1].startswith(path.stem):
-            raise _both([path, *found[rank]], rank)  # the fuller set is rank0_old.pt, say
+    # A name of another pattern fills a gap: ranks may differ in their format, or name their host.
+    for path in candidates:
+        if counts[_pattern(path)] == most or not (label := RANK.search(path.name)):
+            continue
+        if (rank := int(label[1])) not in found:
+            if mesh is None or rank in mesh:
+                found[rank] = [path]
+        elif found[rank][0] not in commonest or _is_copy(found[rank][0], of=path):
+            raise _both([path, *found[rank]], rank)
     used = {path for own in found.values() for path in own}
     return dict(sorted(found.items())), [path for path in paths if path not in used]
+
+
+def _is_copy(path: Path, of: Path) -> bool:
+    """As rank0_old.pt is of rank0.pt. Old files must not stand in for a run that lost a rank."""
+    return path.stem != of.stem and path.stem.startswith(of.stem)
 
 
 def _numbered_paths(folder: Path, besides: Path | None) -> list[Path]:

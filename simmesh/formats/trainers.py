@@ -25,6 +25,12 @@ _POSITIONS = [
 ]
 _TP, _PP, _EP = {"tp", "mp", "tensor", "model"}, {"pp", "pipe", "pipeline"}, {"ep", "expert"}
 
+# What may lie beside a whole model's own weights.
+_OTHER_COPIES = re.compile(
+    r"pytorch_model(-\d+-of-\d+)?\.bin|consolidated\..*"
+    r"|original|sharded|checkpoint-\d+|global_step\d+"
+)
+
 # What describes the job and not its result, and so rightly differs between two runs.
 _BOOKKEEPING = {
     r"model_optim_rng\.pt|common\.pt": "rng_state rerun_state_machine "
@@ -68,13 +74,15 @@ def require_shards(folder: Path) -> None:
                 raise DumpError(f"{folder}: {shard} is missing. Save or download the model again.")
 
 
-def why_unused(file: Path) -> str | None:
-    """What a file of these stacks is, if it holds nothing to compare."""
-    if re.fullmatch(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl", file.name):
+def why_unused(path: Path) -> str | None:
+    """What a file or subfolder of these stacks is, if it is not to be compared."""
+    if re.fullmatch(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl", path.name):
         return "the state of random generators, not a result"
-    old_weights = re.fullmatch(r"pytorch_model(-\d+-of-\d+)?\.bin", file.name)
-    if old_weights and any(file.parent.glob("model*.safetensors")):
-        return "a second copy of the weights: as in transformers, the safetensors count"
+    if _OTHER_COPIES.fullmatch(path.name) and is_whole_model(path.parent):
+        if path.name.startswith("global_step"):
+            return "DeepSpeed's files for each rank: check it by itself"
+        if any(path.parent.glob("model*.safetensors")):
+            return "another copy of the weights: as in transformers, the safetensors count"
     return None
 
 
@@ -105,13 +113,10 @@ def files_by_position(folder: Path, mesh: ProcessMesh | None) -> dict[int, dict[
 
     Empty for any other folder.
     """
-    positions, stems = {}, {}
-    for path in sorted(folder.iterdir()):
-        for found in filter(None, (re.fullmatch(pattern, path.name) for pattern in _POSITIONS)):
-            positions[path] = {group: int(n) for group, n in found.groupdict().items() if n}
-            digits = {at for group in positions[path] for at in range(*found.span(group))}
-            stem = "".join("0" if at in digits else c for at, c in enumerate(path.stem))
-            stems[path] = re.sub(r"(?<=pp_rank_)0+", "0", stem)  # these numbers are not padded
+    matches = (re.fullmatch(p, path.name) for path in sorted(folder.iterdir()) for p in _POSITIONS)
+    found = {folder / match[0]: match for match in matches if match}
+    positions = {path: _numbers_in(match) for path, match in found.items()}
+    stems = {path: _stem_of_rank_0(match) for path, match in found.items()}
     if not positions:
         return {}
     groups = dict.fromkeys(group for held in positions.values() for group in held)
@@ -139,6 +144,16 @@ def files_by_position(folder: Path, mesh: ProcessMesh | None) -> dict[int, dict[
     return files
 
 
+def _numbers_in(name: re.Match[str]) -> dict[str, int]:
+    return {group: int(number) for group, number in name.groupdict().items() if number}
+
+
+def _stem_of_rank_0(name: re.Match[str]) -> str:
+    digits = {at for group in _numbers_in(name) for at in range(*name.span(group))}
+    stem = "".join("0" if at in digits else c for at, c in enumerate(Path(name[0]).stem))
+    return re.sub(r"(?<=pp_rank_)0+", "0", stem)  # these numbers are not padded
+
+
 def _mesh_dims(folder: Path, group: str, size: int, mesh: ProcessMesh) -> Sequence[int]:
     """The dims of `mesh` that make up a group: by their names, or else by their sizes."""
     names = [name.lower() for name in mesh.dim_names]
@@ -152,10 +167,10 @@ def _mesh_dims(folder: Path, group: str, size: int, mesh: ProcessMesh) -> Sequen
         "mp": [pp + tp, tp],
         "dp": [rest, [n for n in rest if n not in ep]],
     }[group]
-    # Someone may also have borrowed the names for global ranks.
+    # Failing that, the one dim of this size with a name that says nothing. Or the whole mesh, since
+    # someone may have borrowed the file names for global ranks.
     unknown = [[n] for n in rest if n not in ep and names[n] != "dp" and mesh.shape[n] == size]
-    others = [*unknown[: len(unknown) == 1], range(mesh.ndim)]
-    for dims in [*named, *others]:
+    for dims in [*named, *(unknown if len(unknown) == 1 else []), range(mesh.ndim)]:
         if math.prod(mesh.shape[dim] for dim in dims) == size:
             return dims
     raise DumpError(

@@ -108,7 +108,7 @@ def test_a_shared_container_is_read_under_each_of_its_names(pickled):
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed, "pickle"])
 def test_arrays_that_are_no_numbers_cost_only_themselves(tmp_path, pickled, save):
-    odd = {"table": np.zeros(2, "i4,f4"), "when": np.zeros(2, "M8[s]")}
+    odd = {"table": np.zeros(2, "i4," * 1000), "when": np.zeros(2, "M8[s]")}
     odd |= {"nibbles": np.zeros(2, ml_dtypes.int4)}
     arrays = {"w": WHOLE, "bias": None, "note": "text", **odd}
     if save == "pickle":

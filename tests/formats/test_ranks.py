@@ -203,11 +203,17 @@ def test_a_model_among_the_ranks_is_not_compared_with_itself(tmp_path):
     assert list(read_ranks(tmp_path, besides=tmp_path / "pytorch_model.bin").files) == [0, 1]
 
 
-def test_a_model_in_both_formats_is_read_once(tmp_path):
-    save(tmp_path, "pytorch_model.bin", w=1)
+@pytest.mark.parametrize(
+    "copy",
+    ["pytorch_model.bin", "checkpoint-5/a.pt", "original/a.pth", "global_step5/a.pt"],
+)
+def test_a_model_is_read_once_whatever_copies_lie_beside_it(tmp_path, copy):
+    save(tmp_path, copy, w=1)
+    save(tmp_path, "mine/grads.pt", g=1)
     write_safetensors(tmp_path / "model.safetensors", {"w": WHOLE})
-    assert loaded(tmp_path)["w"].shape == WHOLE.shape
-    assert list(read_tensors(tmp_path).skipped) == ["pytorch_model.bin"]
+    (tmp_path / "config.json").write_text("{}")
+    assert held(tmp_path, "dp=2") == {0: {"g": 1, "w": WHOLE.tolist()}}
+    assert list(read_tensors(tmp_path).skipped) == [copy.partition("/")[0]]
 
 
 def test_a_model_that_lost_a_file_is_refused(tmp_path):

@@ -45,7 +45,9 @@ def distributed_checkpoints():
         extra = {} if name == "safetensors" else pair
         dcp.save(state | extra, storage_writer=writer, use_collectives=name != "no_collectives")
         expect(f"dcp_{name}", whole | {f"pair.{n}": t for n, t in enumerate(extra.get("pair", ()))})
-    for name, options in {"hf_shards": {"save_distributed": True}, "hf_whole": {}}.items():
+    shards = {"save_distributed": True}
+    joined = shards | {"enable_consolidation": True}
+    for name, options in {"hf_shards": shards, "hf_joined": joined, "hf_whole": {}}.items():
         writer = dcp.HuggingFaceStorageWriter(str(OUT / f"dcp_{name}"), **options)
         if options or RANK == 0:
             dcp.save(state if options else whole, storage_writer=writer, no_dist=not options)

@@ -43,7 +43,10 @@ def assert_judged(ranks, expected, mesh, folder):
 
 @pytest.mark.parametrize(
     "variant",
-    ["safetensors", "threads", "file_each", "no_collectives", "hf_shards", "hf_whole", "idle_rank"],
+    [
+        *("safetensors", "threads", "file_each", "no_collectives", "idle_rank"),
+        *("hf_shards", "hf_joined", "hf_whole"),
+    ],
 )
 def test_pytorchs_distributed_checkpoints(saved, tmp_path, variant):
     assert_holds(saved / f"dcp_{variant}", saved / f"dcp_{variant}.npz")
