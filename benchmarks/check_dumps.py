@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from simmesh.dumps.check import check
-from simmesh.formats import find_rank_files, read_tensors, write_safetensors
+from simmesh.formats import read_ranks, read_tensors, write_safetensors
 from simmesh.formats.stored import dtype_named
 from simmesh.layout import Layout, ProcessMesh
 
@@ -48,7 +48,7 @@ def write(folder, mesh, placements, shape, dtype, wrong):
 
 def load_and_allclose(folder):
     """The least that a script of one's own would do. It is told the layout."""
-    ranks = [read_tensors(path).tensors for path in find_rank_files(folder / "ranks").values()]
+    ranks = [file.tensors for file in read_ranks(folder / "ranks").files.values()]
     for name, tensor in read_tensors(folder / "reference.safetensors").tensors.items():
         for expected, rank in zip(np.array_split(tensor.load(), len(ranks)), ranks, strict=True):
             np.allclose(rank[name].load(), expected)

@@ -91,6 +91,8 @@ def _grade_locals(given: Json, expected: Json, answer: Json) -> Finding:
     mesh, placements = ProcessMesh(given["mesh"]), given.get("dst") or given["placements"]
     ours, theirs = ({int(r): a for r, a in side["locals"].items()} for side in (expected, answer))
     layout = Layout(mesh, placements, given.get("shape") or given["array"].shape)
+    if any(layout.local_shape(rank) != ours[rank].shape for rank in mesh.ranks):
+        raise TypeError("its pieces are not of its layout")
     whole = _whole(layout, ours)
     finding = compare(
         "it", whole, theirs, mesh, placements, Context(tolerance=None if layout.partials else 0)

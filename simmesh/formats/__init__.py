@@ -2,7 +2,7 @@
 
 from simmesh.formats.folders import read_tensors
 from simmesh.formats.output import write_output
-from simmesh.formats.ranks import find_rank_files, read_ranks
+from simmesh.formats.ranks import read_ranks
 from simmesh.formats.safetensors import write_safetensors
 from simmesh.formats.stored import DumpError, LazyArrays, RankFiles, Stored, TensorFile
 
@@ -12,7 +12,6 @@ __all__ = [
     "RankFiles",
     "Stored",
     "TensorFile",
-    "find_rank_files",
     "read_ranks",
     "read_tensors",
     "write_output",

@@ -134,11 +134,3 @@ def _assemble(shape: Shape, dtype: np.dtype[Any], pieces: list[Piece]) -> Array:
         else:
             box.flat[piece.flat.start : piece.flat.stop] = data.view(dtype).ravel()
     return whole
-
-
-def is_checkpoint(folder: Path) -> bool:
-    return (folder / ".metadata").is_file() or any(folder.glob("__*_*.distcp"))
-
-
-def checkpoint_ranks(folder: Path) -> set[int]:
-    return {int(path.name.split("_")[2]) for path in folder.glob("__*_*.distcp")}

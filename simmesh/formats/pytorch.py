@@ -9,7 +9,6 @@ import numpy as np
 from simmesh.formats.arrays import pickled_array
 from simmesh.formats.containers import named_entries
 from simmesh.formats.dtensor import local_piece
-from simmesh.formats.dtensor import spell_placement as spell_placement
 from simmesh.formats.dtypes import BFLOAT16_BITS, file_dtype
 from simmesh.formats.limits import Budget
 from simmesh.formats.spans import Member, Span

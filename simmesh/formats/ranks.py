@@ -40,7 +40,8 @@ def read_ranks(
     mesh: the ranks that must all be there, and no others.
     widen: as in `read_tensors`.
     """
-    _require_folder(folder)
+    if not folder.is_dir():
+        raise DumpError(f"{folder}: not a folder. Give the one that holds a file for each rank.")
     # Were the reference among the model's files, it would be compared with itself.
     if is_whole_model(folder) and not (besides and _same_file(besides.parent, folder)):
         return RankFiles({0: read_tensors(folder, widen)}, whole=True)
@@ -56,21 +57,6 @@ def read_ranks(
     else:
         files = _read_each(folder, mesh, besides)
     return RankFiles(with_whole_norms({r: with_numbers(f, widen) for r, f in files.items()}))
-
-
-def find_rank_files(folder: Path, besides: Path | None = None) -> dict[int, Path]:
-    """Each rank's one file or folder in `folder`, leaving out the file `besides`."""
-    _require_folder(folder)
-    found = _files_by_rank(folder, None, besides)[0]
-    for rank, paths in found.items():
-        if len(paths) > 1:
-            raise _both(paths, rank)
-    return {rank: paths[0] for rank, paths in found.items()}
-
-
-def _require_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        raise DumpError(f"{folder}: not a folder. Give the one that holds a file for each rank.")
 
 
 def _same_file(a: Path, b: Path) -> bool:

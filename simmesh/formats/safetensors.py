@@ -3,9 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,7 +139,3 @@ def write_safetensors(
             yield (array if array.dtype.isnative else array.byteswap()).tobytes()
 
     write_output(path, parts())
-
-
-def write_atomically(path: Path, parts: Iterable[bytes]) -> None:
-    write_output(path, parts)

@@ -27,6 +27,17 @@ def of_text(rng, text):
     return "".join([*tokens[:at], new, *tokens[at + rng.randrange(2) :]])
 
 
+def of_toml(rng, data):
+    """Mostly a value or a number is replaced, since most other changes only break the syntax."""
+    if rng.random() < 0.3:
+        return rng.choice([of_bytes(rng, data), of_text(rng, data.decode()).encode()])
+    pattern = rng.choice([rb"(?<= = ).*", rb"\d+"])
+    places = list(re.finditer(pattern, data))
+    at, other = rng.choice(places), rng.choice(places)
+    new = rng.choice([other[0], json.dumps(rng.choice(VALUES)).encode()])
+    return data[: at.start()] + new + data[at.end() :]
+
+
 def of_json(rng, value):
     """One value replaced or dropped, at any depth and inside JSON that is held as text."""
     if isinstance(value, str) and value.startswith("{"):

@@ -7,7 +7,7 @@ import resource
 import shutil
 import signal
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 import simmesh as sm
 from simmesh.conformance import make_vectors
 from simmesh.conformance.vectors import chosen_kinds
-from simmesh.formats import read_tensors
+from simmesh.formats import read_tensors, write_safetensors
 from tests.formats import mutating
-from tests.formats.samples import BF16, FORMATS, WHOLE, command
+from tests.formats.samples import BF16, FORMATS, WHOLE, command, normal
 from tests.support import ROOT
 
 pytestmark = pytest.mark.one_process
@@ -65,10 +65,17 @@ def assert_answered(*arguments):
         assert "fault of simmesh" not in err and "out of memory" not in err, err
 
 
+@cache
+def assert_passes(*arguments):
+    """Were the sound input refused, every spoiled one would be too, and prove nothing."""
+    status, out, err = command(*arguments)
+    assert status == 0, out + err
+
+
 @contextmanager
-def spoiled(path, spoil):
+def spoiled(rng, path, spoil=mutating.of_file):
     sound = path.read_bytes()
-    path.write_bytes(spoil(sound))
+    path.write_bytes(spoil(rng, sound))
     try:
         yield
     finally:
@@ -103,12 +110,16 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("name", [*FILES.split(), *MADE])
 @mutations
 def test_a_tensor_file(folder, name, rng):
-    sound, ranks = folder / name, folder / "ranks" / name
-    reference, rank = ranks / f"reference{sound.suffix}", ranks / f"rank0{sound.suffix}"
+    ranks = folder / "ranks" / name
     ranks.mkdir(parents=True, exist_ok=True)
-    rank.write_bytes(mutating.of_file(rng, sound.read_bytes()))
-    reference.write_bytes(rng.choice([sound, rank]).read_bytes())
-    assert_answered("check", reference, ranks, "--mesh", "dp=1")
+    reference, rank = (shutil.copy(folder / name, ranks / f"{s}.{name}") for s in ("one", "rank0"))
+    arguments = ("check", reference, ranks, "--mesh", "dp=1")
+    if name != "dtensor_rank1.pt":  # which is of a larger mesh
+        assert_passes(*arguments)
+    with spoiled(rng, rank):
+        if rng.random() < 0.5:
+            shutil.copy(rank, reference)
+        assert_answered(*arguments)
 
 
 @pytest.mark.parametrize("name", FOLDERS.split())
@@ -117,38 +128,74 @@ def test_a_checkpoint(folder, name, rng):
     files = sorted(path for path in (folder / name).rglob("*") if path.is_file())
     file = rng.choice([*files, *(path for path in files if "metadata" in path.name)])
     reference = {"deepspeed": "deepspeed.npz", "dtensors": "dtensors/rank1.pt"}.get(name, name)
-    with spoiled(file, partial(mutating.of_file, rng)):
-        assert_answered("check", FORMATS / reference, folder / name, "--mesh", "dp=2")
+    arguments = ("check", FORMATS / reference, folder / name, "--mesh", "dp=2")
+    if name != "dtensors":  # which has no reference
+        assert_passes(*arguments)
+    with spoiled(rng, file):
+        assert_answered(*arguments)
 
 
-LAYOUT = """format = 1
-mesh = "dp=1,tp=1 [0]"
+LAYOUT = """format = 2
+mesh = "dp=1,tp=2 [1,0]"
 precision = "fp32"
 tolerance = 0.05
-ignore = ["phases"]
+ignore = ["mask"]
 [placements]
 "grad.*" = "P,S0/2"
-scores = ["Shard(dim=1)", "R"]
+scores = ["Replicate()", "Shard(dim=0)"]
 [tolerances]
 "grad.w" = 0.1
 [routes]
 ids = "scores"
 [rename]
 "model." = ""
+"qk" = ["q", "k"]
+[rename_on."0-1"]
+"stage.*." = "layers.*."
+[pieces."layers.0.out"]
+placements = "R,S0"
+zigzag = "tp"
+axes = [1, 0]
+[pieces.flat]
+placements = "R,S0"
+flat = true
+padded = true
+[pieces.q]
+placements = "R,R"
+part = { shares = [1, 1], index = 0, axis = 0, groups = 1 }
+[pieces.k]
+placements = "R,R"
+part = { shares = [1, 1], index = 1 }
 """
+
+
+@pytest.fixture(scope="module")
+def laid_out(tmp_path_factory):
+    """A dump that needs every line of LAYOUT."""
+    folder = tmp_path_factory.mktemp("layout")
+    names = ["mask", "grad.w", "scores", "layers.0.out", "flat", "q", "k"]
+    whole = {name: normal(n, (4, 4)) for n, name in enumerate(names)}
+    whole["ids"] = whole["scores"].argmax(axis=1, keepdims=True)
+    write_safetensors(folder / "reference.safetensors", whole)
+    for at, rank in enumerate([1, 0]):
+        pieces = {name: np.split(whole[name], 2)[at] for name in ("scores", "ids")}
+        pieces["model.grad.w"] = whole["grad.w"][at::2]
+        pieces["stage.0.out"] = whole["layers.0.out"][[at, 3 - at]].T
+        pieces["flat"] = np.append(whole["flat"], np.zeros(2, "float32"))[9 * at :][:9]
+        pieces["qk"] = np.concatenate([whole["q"], whole["k"]])
+        write_safetensors(folder / f"rank{rank}.safetensors", pieces)
+    (folder / "layout.toml").write_text(LAYOUT)
+    return folder
 
 
 @many
 @mutations
-def test_a_layout_file(folder, rng):
-    (folder / "one").mkdir(exist_ok=True)
-    shutil.copy(folder / "format1.safetensors", folder / "one/rank0.safetensors")
-    text = mutating.of_text(rng, LAYOUT).encode()
-    (folder / "layout.toml").write_bytes(
-        text if rng.random() < 0.8 else mutating.of_bytes(rng, text)
-    )
-    paths = [folder / name for name in ("format1.safetensors", "one")]
-    assert_answered("check", *paths, "--layout", folder / "layout.toml")
+def test_a_layout_file(laid_out, rng):
+    layout = laid_out / "layout.toml"
+    arguments = ("check", laid_out / "reference.safetensors", laid_out, "--layout", layout)
+    assert_passes(*arguments)
+    with spoiled(rng, layout, mutating.of_toml):
+        assert_answered(*arguments)
 
 
 @many
@@ -177,7 +224,8 @@ def test_conformance_vectors_and_answers(folder, kind, rng):
     paths, at = [folder / "vectors.json", folder / "answers.json"], rng.randrange(2)
     for path, content in zip(paths, vectors(kind), strict=True):
         path.write_text(json.dumps(content))
-    with spoiled(paths[at], partial(mutating.of_file, rng)):
+    assert_passes("golden", "grade", *paths, "--only", kind)
+    with spoiled(rng, paths[at]):
         assert_answered("golden", "grade", *paths)
 
 
@@ -201,5 +249,5 @@ def test_a_models_folder(tmp_path_factory, name, rng):
 @mutations
 def test_a_config_that_verify_trains(folder, rng):
     model = shutil.copytree(ROOT / "golden/models/mixtral", folder / "model", dirs_exist_ok=True)
-    with spoiled(model / "config.json", partial(mutating.of_file, rng)):
+    with spoiled(rng, model / "config.json"):
         assert_answered("verify", model, "--mesh", "dp=1")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from simmesh import ProcessMesh
-from simmesh.formats import DumpError, find_rank_files, read_ranks, read_tensors, write_safetensors
+from simmesh.formats import DumpError, read_ranks, read_tensors, write_safetensors
 from tests.formats.samples import FORMATS, WHOLE, loaded
 
 pytestmark = pytest.mark.one_process
@@ -29,10 +29,11 @@ def held(folder, mesh):
     ["rank{}.pt", "rank_{:02}", "dump.{}.npz", "{}.npy", "step7_{}_of_11.pt", "bf16-Rank-{}.bin"],
 )
 def test_rank_files_as_people_name_them(tmp_path, pattern):
-    for name in [*map(pattern.format, range(11)), "rank3.log", "notes.txt", ".rank1.pt.tmp"]:
+    for rank in range(11):
+        save(tmp_path, pattern.format(rank), w=rank)
+    for name in ("rank3.log", "notes.txt", ".rank1.pt.tmp"):
         (tmp_path / name).touch()
-    found = find_rank_files(tmp_path)
-    assert list(found.items()) == [(r, tmp_path / pattern.format(r)) for r in range(11)]
+    assert list(held(tmp_path, "dp=11").items()) == [(rank, {"w": rank}) for rank in range(11)]
 
 
 @pytest.mark.parametrize(
@@ -46,9 +47,9 @@ def test_rank_files_as_people_name_them(tmp_path, pattern):
 )
 def test_ambiguous_rank_files_are_refused(tmp_path, names, complaint):
     for name in names:
-        (tmp_path / name).touch()
+        save(tmp_path, name, w=1)
     with pytest.raises(DumpError, match=complaint):
-        find_rank_files(tmp_path)
+        read_ranks(tmp_path)
 
 
 STRAYS = [

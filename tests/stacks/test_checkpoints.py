@@ -1,5 +1,6 @@
 """Checkpoints that two ranks of each real stack saved hold the tensors that the stack had."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -86,8 +87,8 @@ def test_the_trainers_checkpoints(saved, tmp_path, name, within, mesh):
 
 
 @pytest.mark.parametrize("name", ["trainer/checkpoint-1", "megatron_dist", "deepspeed_0"])
-def test_a_checkpoint_serves_as_the_reference(saved, name):
-    assert sm.check(saved / name, saved / name, "tp=1,dp=2").ok
+def test_a_checkpoint_serves_as_the_reference(saved, tmp_path, name):
+    assert sm.check(shutil.copytree(saved / name, tmp_path / "copy"), saved / name, "tp=1,dp=2").ok
 
 
 def test_zero_3_gives_its_flat_buffers_and_not_its_placeholders(saved):
