@@ -16,7 +16,7 @@ from simmesh.layout import (
 )
 from simmesh.layout.drawable import Drawable
 from simmesh.tensor import Tensor
-from simmesh.tensor.autograd import no_grad
+from simmesh.tensor.autograd import enable_grad, no_grad
 from simmesh.tensor.default_mesh import get_mesh, set_mesh
 from simmesh.tensor.ops.elementwise import (
     exp,
@@ -179,6 +179,7 @@ __all__ = [
     "dtensor_from_fn",
     "dtensor_from_local",
     "dtensor_from_local_list",
+    "enable_grad",
     "exp",
     "expand_dims",
     "get_mesh",

@@ -64,8 +64,8 @@ class Post:
     def abort(self, message: str) -> NoReturn:
         print(f"simmesh: {message}", file=sys.__stderr__, flush=True)
         time.sleep(0.2)  # the launcher drops output that it has not yet passed on
-        self._mpi.Abort(1)
-        raise SystemExit(1)
+        self._mpi.Abort(2)  # 1 would mean a mismatch
+        raise SystemExit(2)
 
 
 def _chunks(arrays: list[np.ndarray]) -> list[np.ndarray]:

@@ -56,8 +56,8 @@ def as_placements(placements: PlacementsLike) -> tuple[Placement, ...]:
 @lru_cache(maxsize=1024)
 def _parse(text: str) -> tuple[Placement, ...]:
     bare = text.strip().removeprefix("[").removesuffix("]")
-    # A comma inside Shard(0, split_factor=2) does not end the entry.
-    return tuple(_parse_entry(entry) for entry in re.split(r",(?![^()]*\))", bare))
+    # A comma inside Shard(0, split_factor=2) does not end the entry. The bound keeps time linear.
+    return tuple(_parse_entry(entry) for entry in re.split(r",(?![^()]{0,100}\))", bare))
 
 
 def _parse_entry(entry: object) -> Placement:
