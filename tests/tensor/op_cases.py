@@ -183,7 +183,7 @@ def _of_one(xp, x):
 
 
 def _of_two(xp, x, y):
-    rest = np.fmod(x, y + 2.5), np.float_power(abs(x), y), np.clip(x, y, 1)
+    rest = np.fmod(x, y + 2.5001), np.float_power(abs(x), y), np.clip(x, y, 1)
     return np.stack([*(f(x, y) for f in OF_TWO), *rest])
 
 
