@@ -14,6 +14,9 @@ _PROBE = 8  # so many values in a row are no coincidence
 _STRAYS = 4  # stretches that are neither parameter nor padding, before the search is given up
 
 
+Moment = tuple[Array, list[Array]]  # the copy and the parameters at one time, all flattened
+
+
 class Segment(NamedTuple):
     """`length` elements from `at` in the copy are those from `start` in the flat parameter."""
 
@@ -23,10 +26,29 @@ class Segment(NamedTuple):
     start: int
 
 
-def locate(copy: Array, parameters: list[Array]) -> list[Segment]:
-    """The stretches of `copy` that are parameters. Padding, and what is in doubt, is left out."""
-    copy, parameters = copy.ravel(), [parameter.ravel() for parameter in parameters]
-    copies = {dtype: copy.astype(dtype, copy=False) for dtype in {p.dtype for p in parameters}}
+def locate(before: Moment, after: Moment) -> list[Segment]:
+    """The stretches of a copy that are parameters. Padding, and what is in doubt, is left out.
+
+    The values before a step decide, since the script may copy its result back wrongly. Those after
+    it tell norm gains and zero biases apart, which begin equal.
+    """
+    found = _segments(*before)
+    for segment in _segments(*after):
+        if all(_apart(segment, other) for other in found):
+            found.append(segment)
+    return _with_neighbours(sorted(found), *before)
+
+
+def _apart(a: Segment, b: Segment) -> bool:
+    return a.at + a.length <= b.at or b.at + b.length <= a.at
+
+
+def _in_each_dtype(copy: Array, parameters: list[Array]) -> dict[np.dtype, Array]:
+    return {dtype: copy.astype(dtype, copy=False) for dtype in {p.dtype for p in parameters}}
+
+
+def _segments(copy: Array, parameters: list[Array]) -> list[Segment]:
+    copies = _in_each_dtype(copy, parameters)
     found: list[Segment] = []
     at = strays = 0
     while at < copy.size and strays < _STRAYS:
@@ -38,7 +60,7 @@ def locate(copy: Array, parameters: list[Array]) -> list[Segment]:
         else:
             run = _common(copy[at:], np.broadcast_to(copy[at], copy.size - at))
             at, strays = at + max(run, 1), strays + bool(run <= 1 and copy[at])
-    return _with_neighbours(found, copies, parameters)
+    return found
 
 
 def _common(a: Array, b: Array) -> int:
@@ -73,13 +95,11 @@ def _telling_segment(
     return best[0] if len(best) == 1 and not padding else None
 
 
-def _with_neighbours(
-    found: list[Segment], copies: dict[np.dtype, Array], parameters: list[Array]
-) -> list[Segment]:
+def _with_neighbours(found: list[Segment], copy: Array, parameters: list[Array]) -> list[Segment]:
     """Norm gains and zero biases look alike, but lie next to their neighbours in the model."""
     if not found:
         return found
-    size = next(iter(copies.values())).size
+    copies, size = _in_each_dtype(copy, parameters), copy.size
     onward = -1 if found[-1].parameter < found[0].parameter else 1
     taken = {segment.parameter for segment in found}
 

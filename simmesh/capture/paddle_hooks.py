@@ -11,7 +11,7 @@ from paddle.nn import functional
 
 from simmesh.capture.journal import Settings
 from simmesh.capture.patching import AfterImport, around
-from simmesh.capture.session import COMPILATION_OFF, DROPOUT_OFF, Session
+from simmesh.capture.session import COMPILATION_OFF, DROPOUT_OFF, Clipping, Session
 from simmesh.capture.source import user_line
 from simmesh.formats.recording import Collective
 from simmesh.formats.stored import Array
@@ -51,8 +51,8 @@ class Paddle:
         found = [tensor for optimizer in self.optimizers for tensor in _tensors(optimizer)]
         return found if self.optimizers else None
 
-    def clipped(self, gradient: Any) -> float:
-        return 1.0  # Paddle clips inside the optimizer
+    def clipped(self, gradient: Any) -> Clipping:
+        return 1.0, None  # Paddle clips inside the optimizer
 
     def assign(self, tensor: Any, value: Array) -> None:
         tensor.set_value(paddle.to_tensor(value.astype("float64")).astype(tensor.dtype))

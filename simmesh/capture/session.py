@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from simmesh.tensor.nested import dotted
 
 DROPOUT_OFF = "Dropout was turned off."
 COMPILATION_OFF = "Compilation was turned off: the models ran eagerly."
+Clipping = tuple[float, str | None]
 _PREFIXES = {"activation_gradient": "grad.", "gradient": "grad.", "update": "update."}
 
 
@@ -48,11 +49,20 @@ class Framework(Protocol):
     def optimized(self) -> list[Any] | None:
         """The tensors of all optimizers. None if the script has no optimizer."""
 
-    def clipped(self, gradient: Any) -> float:
-        """The factor by which clipping has scaled it."""
+    def clipped(self, gradient: Any) -> Clipping:
+        """The factor by which clipping has scaled it, and the line that did."""
 
     def assign(self, tensor: Any, value: Array) -> None:
         """Overwrite a weight."""
+
+
+class _Copy(NamedTuple):
+    """A tensor that an optimizer is about to step, and that is no model's."""
+
+    tensor: Any
+    value: Array
+    gradient: Array
+    clipped: Clipping
 
 
 @dataclass
@@ -63,8 +73,8 @@ class _Step:
     stepped: bool = False
     sealed: bool = False  # all of its gradients are taken
     gradients: set[str] = field(default_factory=set)
-    # The optimizer's tensors that are no model's: each with its value, gradient and clipping.
-    copies: dict[int, tuple[Any, Array, Array, float]] = field(default_factory=dict)
+    copies: dict[int, _Copy] = field(default_factory=dict)  # by the tensor's id
+    parameters: dict[str, Array] = field(default_factory=dict)  # before it, to locate the copies
 
 
 class Session:
@@ -73,6 +83,7 @@ class Session:
     def __init__(self, settings: Settings, framework: Framework, promoted: bool = True) -> None:
         self.settings, self.framework, self._promoted = settings, framework, promoted
         self._notes: dict[str, None] = {}
+        self.drawn = 0  # random numbers, until the first weights are recorded
         self.restart()
         os.register_at_fork(after_in_child=self.restart)
 
@@ -86,7 +97,7 @@ class Session:
         self._forward: int | None = None  # the outermost of these calls, if it is recorded
         self._reached: set[int] = set()
         self._ids = itertools.count()
-        self._segments: dict[int, list[Segment]] = {}
+        self._segments: dict[int, list[tuple[str, Segment]]] = {}
         self._sample: Array | None = None
 
     @property
@@ -203,6 +214,8 @@ class Session:
     def _adopt(self, weights: Iterable[Weight]) -> None:
         """Record the first values of those that are new."""
         new = [weight for weight in weights if weight.name not in self.weights]
+        if self.drawn and not self.weights:
+            self.journal.log("drawn", count=self.drawn)
         path = self.settings.weights
         given = read_tensors(path).tensors if path and new else {}
         with self._quietly():
@@ -229,26 +242,36 @@ class Session:
                 self._add_gradient(weight.name, *found, self.framework.clipped(found.tensor))
         for tensor in tensors or ():
             if id(tensor) not in handles and tensor.grad is not None:
-                value, gradient = _array(tensor), _array(tensor.grad)
-                copy = tensor, value, gradient, self.framework.clipped(tensor.grad)
+                if id(tensor) not in self._segments and not self.step.parameters:
+                    self.step.parameters = self._parameters()
+                clipped = self.framework.clipped(tensor.grad)
+                copy = _Copy(tensor, _array(tensor), _array(tensor.grad), clipped)
                 self.step.copies.setdefault(id(tensor), copy)
 
-    def _add_gradient(self, name: str, tensor: Any, start: int | None, clipped: float) -> None:
+    def _parameters(self) -> dict[str, Array]:
+        values = {w.name: w.value() for w in self.weights.values() if w.role == "parameter"}
+        return {name: _array(value) for name, value in values.items() if value is not None}
+
+    def _add_gradient(self, name: str, tensor: Any, start: int | None, clipped: Clipping) -> None:
         if name not in self.step.gradients:
             self.step.gradients.add(name)
-            self._add(tensor, "gradient", name, None, start=start, clipped=clipped)
+            fields = {"start": start, "clipped": clipped[0], "clipped_at": clipped[1]}
+            self._add(tensor, "gradient", name, None, **fields)
 
     def _take_gradients_of_copies(self) -> None:
-        held = [w for w in self.weights.values() if w.role == "parameter" and w.value() is not None]
-        values = [_array(weight.value()) for weight in held]
+        old, new = self.step.parameters, self._parameters()
+        names = [name for name in old if name in new]
         for key, (tensor, before, gradient, clipped) in self.step.copies.items():
             if key not in self._segments:
-                # A step tells equal weights apart, if the script copies its result back.
-                self._segments[key] = locate(_array(tensor), values) or locate(before, values)
-            for at, length, index, start in self._segments[key]:
-                piece, whole = gradient.ravel()[at : at + length], length == values[index].size
-                piece = piece.reshape(values[index].shape) if whole else piece
-                self._add_gradient(held[index].name, piece, None if whole else start, clipped)
+                found = locate(
+                    (before.ravel(), [old[name].ravel() for name in names]),
+                    (_array(tensor).ravel(), [new[name].ravel() for name in names]),
+                )
+                self._segments[key] = [(names[segment.parameter], segment) for segment in found]
+            for name, (at, length, _, start) in self._segments[key]:
+                piece, whole = gradient.ravel()[at : at + length], length == new[name].size
+                piece = piece.reshape(new[name].shape) if whole else piece
+                self._add_gradient(name, piece, None if whole else start, clipped)
             if not self._segments[key]:  # no copy, but a parameter outside of any layer
                 name = f"parameter{sum(not found for found in self._segments.values())}"
                 self.weights[name] = plain_weight(name, tensor)
@@ -311,9 +334,8 @@ class Session:
             self.journal.log("skipped", name=name, why=str(reason))
             return
         if taken is not None:
-            assert not isinstance(taken[0], dict)
             fields = {"step": self.step.number, "source": source} | fields
-            self.journal.add(*taken, role=role, stem=stem, **fields)
+            self.journal.add(np.asarray(taken[0]), taken[1], role=role, stem=stem, **fields)
 
 
 def _array(tensor: Any) -> Array:

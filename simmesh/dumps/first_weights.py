@@ -18,12 +18,30 @@ def own_weights(recording: Recording, rank: int = 0) -> dict[str, Stored]:
     return {name: t for name, t in tensors.items() if t.origin and t.origin.role in roles}
 
 
+def same_data(twin: Recording, reference: Recording) -> bool:
+    """Whether their inputs differ by no more than rounding. Only then is it a twin."""
+    theirs = twin.ranks[0].tensors(reference.steps).tensors
+    for name, ours in reference.ranks[0].tensors(twin.steps).tensors.items():
+        if ours.origin and ours.origin.role == "input":
+            if name not in theirs or theirs[name].shape != ours.shape:
+                return False
+            a, b = (
+                np.nan_to_num(t.load().astype(float)).clip(-1e4, 1e4) for t in (ours, theirs[name])
+            )
+            if np.linalg.norm(a - b) > 0.05 * np.linalg.norm(a):
+                return False
+    return True
+
+
 def drawn_by_shard(reference: Recording, parallel: Recording) -> dict[str, Stored] | None:
     """The ranks' weights, joined, if they differ because each rank drew its own shard.
 
-    None if they differ in another way: weights that are loaded, cut or scaled wrongly still
-    resemble the reference's, and that is a finding.
+    None if they differ in another way, which is a finding. A rank with another seed draws as many
+    numbers as the reference, and weights that are loaded, cut or scaled wrongly still resemble its.
     """
+    whole = sum(event["count"] for event in reference.events("drawn"))
+    if whole and all(event["count"] >= whole for event in parallel.events("drawn")):
+        return None
     held = {rank: own_weights(parallel, rank) for rank in parallel.ranks}
     joined, shards, redrawn = {}, 0, 0
     for name, ours in own_weights(reference).items():
@@ -39,7 +57,7 @@ def drawn_by_shard(reference: Recording, parallel: Recording) -> dict[str, Store
             continue
         if not _same_distribution(theirs.ravel(), expected.ravel()):
             return None
-        if any(piece.shape != ours.shape for piece in pieces.values()):
+        if len(pieces) < len(held) or any(piece.shape != ours.shape for piece in pieces.values()):
             shards, redrawn = shards + 1, redrawn + _fresh(theirs.ravel(), expected.ravel())
         joined[name] = Stored(ours.shape, theirs.dtype, partial(_joined, pieces, ours))
     return joined if 2 * redrawn > shards else None

@@ -15,6 +15,10 @@ from simmesh.formats.recording import Collective, Journal
 Journals = Mapping[int, Journal]
 _SAME_SIZE = {"all_reduce", "reduce_scatter", "reduce", "broadcast", "send", "recv"}
 _CAUSE = "collective_mismatch"
+_SAME_CALLS = (
+    "Every rank of a group must make the same calls in the same order. Look for a collective, or "
+    "a new group, under a condition on the rank or on its data."
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Meeting:
     @property
     def slipped(self) -> bool:
         """The calls fit, but by chance: they are from different lines of different steps."""
-        calls = [call for call in self.calls.values() if call.op not in ("send", "recv")]
+        calls = [call for call in self.calls.values() if call.peer is None]
         return len({call.step for call in calls}) > 1 and len({call.source for call in calls}) > 1
 
 
@@ -100,14 +104,25 @@ def deadlocked(journals: Journals) -> bool:
         waiting = stuck
 
 
-def hang(journals: Journals) -> Finding | None:
-    """Why a job that did not finish could not. None if its collectives are not to blame."""
+def stalled(journals: Journals) -> bool:
+    """Whether every rank of the job sleeps in a wait or is gone, so that none can wake another."""
+    states = [journal.state for journal in journals.values()]
+    live = [state for state in states if state.doing not in ("exited", "stopped")]
+    everyone = all(journal.world == len(journals) for journal in journals.values())
+    return everyone and bool(live) and all(state.asleep for state in live)
+
+
+def hang(journals: Journals, failed: bool = False) -> Finding | None:
+    """Why a job that did not finish could not. None if its collectives are not to blame.
+
+    failed: a process ended in an error, and others may have waited for that one.
+    """
 
     def doing(rank: int) -> str:
         return journals[rank].state.doing
 
     unpaired = _unpaired(journals)
-    crashed = {rank for rank in journals if doing(rank) == "failed"}
+    crashed = failed or any(doing(rank) == "failed" for rank in journals)
     blamed = [
         meeting
         for meeting in unpaired
@@ -116,7 +131,7 @@ def hang(journals: Journals) -> Finding | None:
         or (not crashed and any(doing(rank) == "waiting" for rank in meeting.calls))
     ]
     if not blamed:
-        return None
+        return _stall(journals) if stalled(journals) and not crashed else None
     # Ranks may wait only because others are held up, by a clash or by one that is elsewhere.
     first = min(
         blamed, key=lambda m: (m.step, not m.clashes, all(doing(r) == "waiting" for r in m.absent))
@@ -127,26 +142,47 @@ def hang(journals: Journals) -> Finding | None:
     return _finding(earlier or first, journals)
 
 
+def _stall(journals: Journals) -> Finding:
+    """The ranks wait in something that is not logged, as for a new group or inside Paddle."""
+    places = {
+        rank: f"waiting at {j.state.source}" if j.state.asleep else _whereabouts(j)
+        for rank, j in journals.items()
+    }
+    sides: dict[str, list[int]] = defaultdict(list)
+    for rank, place in places.items():
+        sides[place].append(rank)
+    waiting = [journal for journal in journals.values() if journal.state.asleep]
+    return Finding(
+        "wait",
+        False,
+        cause=_CAUSE,
+        ranks=tuple(_fewer(places) if len(sides) > 1 else places),
+        message="No rank can go on. "
+        + " ".join(f"{_ranks(ranks)}: {place}." for place, ranks in sides.items()),
+        fix=_SAME_CALLS,
+        step=min(journal.step for journal in waiting),
+        source=waiting[0].state.source,
+    )
+
+
 def _finding(meeting: Meeting, journals: Journals) -> Finding:
     sides: dict[str, list[int]] = defaultdict(list)
     for rank, call in sorted(meeting.calls.items()):
         sides[_spell(call)].append(rank)
-    sentences = [f"{_ranks(ranks)} entered {call}." for call, ranks in sides.items()]
+    sentences = [f"{_ranks(ranks)} entered {what}." for what, ranks in sides.items()]
     elsewhere: dict[str, list[int]] = defaultdict(list)
     for rank in meeting.absent:
         elsewhere[_whereabouts(journals[rank])].append(rank)
     sentences += [f"{_ranks(ranks)} never came, {where}." for where, ranks in elsewhere.items()]
     odd = _odd_ones(meeting)
-    call = next((c for r, c in meeting.calls.items() if r not in odd), None)
-    call = call or next(iter(meeting.calls.values()))
+    call = meeting.calls[min(meeting.calls, key=lambda rank: rank in odd)]
     return Finding(
         call.op,
         False,
         cause=_CAUSE,
         ranks=tuple(odd),
         message=f"In the group of {listing('rank', meeting.members)}: " + " ".join(sentences),
-        fix="Every rank of a group must make the same calls in the same order. Look for a "
-        "collective under a condition on the rank or on its data.",
+        fix=_SAME_CALLS,
         step=meeting.step,
         source=call.source,
     )
@@ -180,8 +216,10 @@ def _whereabouts(journal: Journal) -> str:
     state = journal.state
     if state.doing == "exited":
         return "having ended the script"
-    if state.doing == "waiting" and journal.collectives:
-        call = journal.collectives[-1]
+    if state.doing == "waiting":
+        call = journal.collectives[-1] if journal.collectives else None
+        if call is None or call.source != state.source:
+            return f"waiting at {state.source}"
         return f"waiting in {_spell(call)} among {listing('rank', call.members)}"
     if state.doing == "stopped":
         return "having gone on to later steps"

@@ -21,12 +21,13 @@ from typing import IO
 
 import simmesh.capture.inject
 from simmesh.capture.journal import GAVE_UP, VARIABLE, Settings
-from simmesh.dumps.hangs import deadlocked, hang
+from simmesh.dumps.hangs import deadlocked, hang, stalled
 from simmesh.formats import DumpError, write_output
 from simmesh.formats.recording import FORMAT, JOURNALS, MANIFEST, Recording
 
 _POLL = 0.05  # seconds between looks at the job
 _FAREWELL = 30.0  # for a recorded job to end by itself
+_STALL = 5.0  # for ranks that all sleep, in calls that the logs do not explain
 _KEPT_LINES, _SHOWN_LINES = 400, 15
 _INJECT = os.path.dirname(simmesh.capture.inject.__file__)
 # torchrun ends with a long account of its own, which hides the script's error.
@@ -89,7 +90,7 @@ def record_job(
         frameworks = {name for name in ("torch", "paddle", "jax") if (control / name).exists()}
     if gave_up := next((line for line in job.lines if GAVE_UP in line), None):
         raise JobError(gave_up.partition(GAVE_UP)[2])
-    if (recording.done and recording.steps) or hang(recording.ranks):
+    if (recording.done and recording.steps) or hang(recording.ranks, failed=bool(status)):
         return recording
     if timed_out:
         raise JobError(f"`{command}` ran into the timeout. {_account(recording)}{job.last_lines()}")
@@ -122,7 +123,7 @@ def _watch(
     progress: Callable[[Recording], None] | None,
 ) -> bool:
     """Wait until there is no more to record. True if time ran out first."""
-    leave_by, seen = None, None
+    leave_by, seen, since = None, None, time.monotonic()
     while job.status() is None:
         time.sleep(_POLL)
         recording.catch_up()
@@ -133,11 +134,14 @@ def _watch(
             leave_by = leave_by or time.monotonic() + farewell
             if time.monotonic() >= leave_by:
                 break
-        elif states != seen and deadlocked(recording.ranks):
+        elif states != seen:
+            seen, since = states, time.monotonic()
+            if deadlocked(recording.ranks):
+                break
+        elif time.monotonic() > since + _STALL and stalled(recording.ranks):
             break
         if deadline is not None and time.monotonic() > deadline:
             return True
-        seen = states
     return False
 
 

@@ -5,22 +5,15 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from simmesh.compare.finding import Finding, listing
+from simmesh.compare.finding import listing
 from simmesh.dumps.check import check
-from simmesh.dumps.hangs import hang, mispairing
+from simmesh.dumps.explanations import explain
+from simmesh.dumps.hangs import hang
 from simmesh.dumps.report import CheckReport
 from simmesh.dumps.topology import Traffic, mesh_of, traffic_of
 from simmesh.formats import DumpError
-from simmesh.formats.dtensor import with_whole_norms
 from simmesh.formats.recording import Recording, is_recording, read_recording
 from simmesh.layout import ProcessMesh, as_mesh
-
-_ONE_BATCH = (
-    "Both runs must see the same global batch. Draw it from one seed that does not depend on the "
-    "rank or on their number, and give each data-parallel rank its own part, as "
-    "batch.chunk(world)[rank] does. With a DistributedSampler, use it in the reference too, and "
-    "keep batch size x accumulation steps x ranks the same."
-)
 
 
 @dataclass(frozen=True)
@@ -86,8 +79,10 @@ def compare(
     if mesh is None and options.get("layout") is None:
         mesh = mesh_of(parallel)
 
+    idle = parallel.idle_weights()
+
     def judge(unclip: bool) -> CheckReport:
-        files = with_whole_norms({r: j.tensors(steps, unclip) for r, j in parallel.ranks.items()})
+        files = {r: j.tensors(steps, unclip, idle[r]) for r, j in parallel.ranks.items()}
         wide = twin.ranks[0].tensors(steps, unclip) if twin else None
         return check(reference.ranks[0].tensors(steps, unclip), files, mesh, twin=wide, **options)
 
@@ -99,6 +94,12 @@ def compare(
     if scaled and clipped and exact and (stepped := judge(unclip=False)).ok:
         report = stepped
         notes.append("Gradients were compared after clipping, which here also rescales them.")
+    notes += [
+        f"Rank {rank} holds {listing('weight', sorted(names), 3)}, which only other ranks use. Its "
+        "copies were not compared."
+        for rank, names in idle.items()
+        if names
+    ]
     if reference.steps != parallel.steps:
         notes.append(
             f"The reference took {reference.steps} of the steps and the parallel run "
@@ -106,7 +107,9 @@ def compare(
         )
     given = {field.name: getattr(report, field.name) for field in fields(report)}
     traffic = traffic_of(parallel, report.mesh, steps)
-    return _explained(RunReport(**given, steps=steps, traffic=traffic), parallel).with_notes(notes)
+    first, more = explain(report.first, reference, parallel)
+    given["tensors"] = tuple(first if each is report.first else each for each in report.tensors)
+    return RunReport(**given, steps=steps, traffic=traffic).with_notes(notes + more)
 
 
 def _require_comparable(reference: Recording, parallel: Recording, every: list[Recording]) -> None:
@@ -120,6 +123,12 @@ def _require_comparable(reference: Recording, parallel: Recording, every: list[R
             raise DumpError(
                 f"{each.folder}: the job ended before its steps were recorded, and its logs show "
                 "no hang. Record it again."
+            )
+        stepping = [j.rank for j in each.journals.values() if j.steps and j.world == each.world]
+        if len(set(stepping)) < len(stepping):
+            raise DumpError(
+                f"{each.folder}: `{each.command}` trained in {len(stepping)} processes, but as "
+                f"separate jobs of {each.world}. Each process must join one process group."
             )
         if each is not parallel and each.world > 1:
             raise DumpError(
@@ -149,24 +158,3 @@ def stayed_narrow(recording: Recording) -> str | None:
         if narrow and event["role"] not in ("input", "buffer"):
             return f"{event['stem']} ({event['dtype']})"
     return next((f"a tensor written at {e['source']}" for e in recording.events("narrow")), None)
-
-
-def _explained(report: RunReport, parallel: Recording) -> RunReport:
-    """Say what the values alone cannot: that the data differs, or that calls paired wrongly."""
-    first, (wrong, mixed) = report.first, mispairing(parallel.ranks) or (None, set())
-    if first is None:
-        return report.with_notes([f"{wrong.message} No value shows it."] if wrong else [])
-    if first.role == "input":
-        message = f"The two runs read different data. {first.message}"
-        return _with_first(report, replace(first, message=message, fix=_ONE_BATCH))
-    if wrong is None or wrong.step > first.step:
-        return report
-    if wrong.step == first.step and mixed and first.name.rpartition("/")[2] not in mixed:
-        return report.with_notes([wrong.message])
-    told = {key: getattr(wrong, key) for key in ("cause", "ranks", "message", "fix", "source")}
-    return _with_first(report, replace(first, **told, factor=None))
-
-
-def _with_first(report: RunReport, finding: Finding) -> RunReport:
-    first = report.first
-    return replace(report, tensors=tuple(finding if f is first else f for f in report.tensors))

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Literal
 
 from simmesh.capture.journal import Settings
-from simmesh.dumps.first_weights import drawn_by_shard, own_weights
+from simmesh.dumps.first_weights import drawn_by_shard, own_weights, same_data
 from simmesh.dumps.job import Command, JobError, record_job, signals_interrupt
 from simmesh.dumps.recordings import RunReport, compare, report_hang, stayed_narrow
 from simmesh.formats import Stored, write_safetensors
@@ -57,12 +57,13 @@ def run(
     progress: is told what is going on, how much of it is done, and out of how much.
     """
     settings = checked_settings("", steps, precision, only, timeout)
-    commands = _commands(reference, parallel, processes)
+    one, many = _commands(reference, parallel, processes)
     with ExitStack() as stack:
         stack.enter_context(signals_interrupt())
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="simmesh-")))
         experiment = _Experiment(
-            *commands,
+            one,
+            many,
             settings,
             Path(keep or scratch),
             scratch,
@@ -173,10 +174,12 @@ class _Experiment:
                 "from theirs. The initialisation itself was not compared."
             )
         twin = None
-        if precision == "native":
+        if reference.events("unpromoted"):
+            notes.append("Paddle cannot be promoted to float64, so both runs kept their precision.")
+        elif precision == "native":
             try:
                 twin = self._record("twin", self.reference, "twin", own_weights(reference))
-                trouble = "it cannot be promoted" if twin.precision == "native" else None
+                trouble = None if same_data(twin, reference) else "it reads other data in float64"
             except JobError as error:
                 if not error.crashed:
                     raise
@@ -202,4 +205,11 @@ class _Experiment:
         def recorded(recording: Recording) -> None:
             self.progress(f"recording the {side} run", recording.step, settings.steps)
 
-        return record_job(command, settings, self.deadline, progress=recorded)
+        recording = record_job(command, settings, self.deadline, progress=recorded)
+        if command.loopback and recording.world != len(command.processes):
+            raise JobError(
+                f"`{command}` was started on {len(command.processes)} processes with torchrun's "
+                f"variables, and made a job of {recording.world}. A script that has another "
+                "launcher, or starts its own ranks, needs --reference and --parallel."
+            )
+        return recording

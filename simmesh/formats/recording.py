@@ -11,6 +11,7 @@ Each process appends its tensors to `rank<N>.<pid>.bin`, and one JSON object a l
     note        text
     skipped     name, why
     narrow      source: where a tensor stayed narrow in spite of the promotion
+    drawn       count: how many random numbers it drew before its first step
     unpromoted  the framework runs in its own precision
     state       the fields of `State`
     done        steps: all that was wanted is recorded
@@ -20,7 +21,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from simmesh.formats.limits import parse_json
+from simmesh.formats.notes import checked_claim
 from simmesh.formats.spans import Span, dense
 from simmesh.formats.stored import (
     Array,
@@ -38,13 +41,26 @@ from simmesh.formats.stored import (
     TensorFile,
     checked_shape,
     dtype_named,
+    reading,
 )
+from simmesh.layout.mesh import MAX_RANKS
 
 FORMAT = 1
 MANIFEST = "recording.json"
 JOURNALS = "rank*.*.jsonl"
 
 Event = dict[str, Any]
+_FIELDS: dict[str, dict[str, Any]] = {
+    "tensor": {"role": str, "stem": str, "step": int, "dtype": str, "source": str | None},
+    "reached": {"forward": int},
+    "mesh": {"shape": list, "names": list | None, "ranks": list},
+    "note": {"text": str},
+    "skipped": {"name": str, "why": str},
+    "narrow": {"source": str | None},
+    "drawn": {"count": int},
+    "unpromoted": {},
+}
+_SIGNS_OF_USE = ("activation", "gradient")
 _ORDER = "input parameter buffer activation loss activation_gradient gradient update".split()  # noqa: SIM905
 
 
@@ -71,10 +87,14 @@ class Collective:
 
 @dataclass(frozen=True)
 class State:
-    """What a rank was last seen doing. `idle` is out of the framework, as in a sleep."""
+    """What a rank was last seen doing. `idle` is out of the framework, as in a sleep.
+
+    asleep: it waits, and none of its threads is at work.
+    """
 
     doing: Literal["running", "waiting", "idle", "stopped", "exited", "failed"] = "running"
     source: str | None = None
+    asleep: bool = False
 
 
 @dataclass
@@ -96,16 +116,16 @@ class Journal:
             text = file.read()
         whole = text[: text.rfind(b"\n") + 1]  # the writer may be, or have died, in mid-line
         self._position += len(whole)
-        try:
+        with reading(self.path):
             for line in whole.splitlines():
-                event = json.loads(line)
+                event = parse_json(line.decode(), len(line))
                 self._add(event.pop("kind"), event)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DumpError(f"{self.path}: it is damaged ({error!r}). Record again.") from None
 
     def _add(self, kind: str, event: Event) -> None:
         if kind == "start":
-            self.rank, self.world = int(event["rank"]), int(event["world"])
+            self.rank, self.world = checked_shape([event["rank"], event["world"]])
+            if not self.rank < self.world <= MAX_RANKS:
+                raise DumpError(f"it claims to be rank {self.rank} of {self.world}")
         elif kind == "done":
             self.steps = int(event["steps"])
         elif kind == "state":
@@ -114,22 +134,33 @@ class Journal:
             self.collectives.append(Collective(**_with_tuples(event)))
             self.state = State()
         else:
+            if not all(isinstance(event[key], kinds) for key, kinds in _FIELDS[kind].items()):
+                raise DumpError(f"a field of a {kind!r} event is of the wrong type")
             self.events[kind].append(event)
 
-    def tensors(self, steps: int, unclip: bool = True) -> TensorFile:
-        """What the first `steps` computed, in order. `unclip` undoes the gradients' clipping."""
-        try:
-            tensors = dict(self._tensors(steps, unclip))
-        except (KeyError, TypeError, ValueError) as error:
-            raise DumpError(f"{self.path}: it is damaged ({error}). Record again.") from None
-        skipped = {event["name"]: event["why"] for event in self.events["skipped"]}
-        return TensorFile(self.path, tensors, skipped=skipped)
+    @property
+    def step(self) -> int:
+        """The step that it is in."""
+        return int(self.events["tensor"][-1]["step"]) if self.events["tensor"] else 0
 
-    def _tensors(self, steps: int, unclip: bool) -> Iterator[tuple[str, Stored]]:
+    def tensors(
+        self, steps: int, unclip: bool = True, without: Set[str] = frozenset()
+    ) -> TensorFile:
+        """What the first `steps` computed, in order.
+
+        unclip: undo the gradients' clipping. without: weights to leave out, with their updates.
+        """
+        with reading(self.path):
+            skipped = {event["name"]: event["why"] for event in self.events["skipped"]}
+            return TensorFile(
+                self.path, dict(self._tensors(steps, unclip, without)), skipped=skipped
+            )
+
+    def _tensors(self, steps: int, unclip: bool, without: Set[str]) -> Iterator[tuple[str, Stored]]:
         # A forward pass that no backward pass followed, such as a trial, is no part of a step.
         kept = {None, *(event["forward"] for event in self.events["reached"])}
         events = [e for e in self.events["tensor"] if e["step"] < steps]
-        events = [e for e in events if e.get("forward") in kept]
+        events = [e for e in events if e.get("forward") in kept and e["stem"] not in without]
         calls: dict[tuple[int, str], dict[int, int]] = defaultdict(dict)
         layers: dict[str, tuple[int, str | None]] = {}
         for event in events:
@@ -212,8 +243,25 @@ class Recording:
     @property
     def step(self) -> int:
         """The step that the slowest rank is in."""
-        latest = (journal.events["tensor"][-1:] for journal in self.ranks.values())
-        return min((events[0]["step"] if events else 0 for events in latest), default=0)
+        return min((journal.step for journal in self.ranks.values()), default=0)
+
+    def idle_weights(self) -> dict[int, set[str]]:
+        """Those that a rank holds in layers that only others run, as a pipeline's stages may."""
+        used = {
+            rank: {_layer(e["stem"]) for e in j.events["tensor"] if e["role"] in _SIGNS_OF_USE}
+            for rank, j in self.ranks.items()
+        }
+        anywhere, idle = set().union(*used.values()), {}
+        for rank, journal in self.ranks.items():
+            unused, names = anywhere - used[rank], set()
+            tensors = journal.tensors(self.steps).tensors.values() if unused else ()
+            changed = set()
+            for tensor in tensors:
+                origin = tensor.origin
+                if origin and origin.role == "update" and _layer(origin.of or "") in unused:
+                    (changed if tensor.load().any() else names).add(origin.of or "")
+            idle[rank] = names - changed
+        return idle
 
     def events(self, kind: str) -> list[Event]:
         return [event for journal in self.ranks.values() for event in journal.events[kind]]
@@ -225,12 +273,10 @@ def is_recording(path: object) -> bool:
 
 def read_recording(folder: str | os.PathLike[str]) -> Recording:
     path = Path(folder, MANIFEST)
-    try:
+    with reading(path):
         manifest = json.loads(path.read_bytes())
         newer = manifest["format"] > FORMAT
         recording = Recording(Path(folder), manifest["command"], manifest["precision"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise DumpError(f"{path}: it is damaged ({error!r}). Record again.") from None
     if newer:
         raise DumpError(f"{folder}: a newer simmesh recorded it: upgrade simmesh")
     recording.catch_up()
@@ -248,7 +294,9 @@ def difference(after: Array, before: Array) -> Array:
         return after
     wide = _update_dtype(after.dtype)
     with np.errstate(invalid="ignore"):  # a mask of infinities that stays as it is
-        return np.where(after == before, wide.type(0), after.astype(wide) - before.astype(wide))
+        change = np.asarray(np.subtract(after, before, dtype=wide, casting="unsafe"))
+    change[after == before] = 0
+    return change
 
 
 def _update_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -275,5 +323,5 @@ def _with_tuples(fields: Event) -> Event:
 def _stored(data: Span, event: Event) -> Stored:
     shape, dtype = checked_shape(event["shape"]), dtype_named(event["dtype"])
     span = data.part(event["offset"], math.prod(shape) * dtype.itemsize)
-    claim = event["claim"] and Claim(**_with_tuples(event["claim"]))
+    claim = event["claim"] and checked_claim(Claim(**_with_tuples(event["claim"])))
     return replace(dense(span, shape, dtype), claim=claim)

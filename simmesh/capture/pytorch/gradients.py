@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from simmesh.capture.frameworks import local
+from simmesh.capture.source import user_line
 from simmesh.capture.weights import Weight
 
 _NORMS = {"linalg_vector_norm", "norm", "pow", "dot", "vdot", "sqrt", "rsqrt", "linalg_powsum"}
@@ -28,6 +29,7 @@ class GradientTracker:
 
     def __init__(self) -> None:
         self.active = self._norm_taken = False
+        self.clipped_at: str | None = None
         self._names: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
         self._scalings: weakref.WeakKeyDictionary[Any, list[_Scaling]] = weakref.WeakKeyDictionary()
 
@@ -39,7 +41,7 @@ class GradientTracker:
             for handle in weight.handles[-1:]:
                 main = getattr(handle, "main_grad", None)
                 self._name(local(handle.grad if main is None else main), f"grad.{weight.name}")
-        self.active, self._norm_taken = True, False
+        self.active, self._norm_taken, self.clipped_at = True, False, None
 
     def stop(self) -> None:
         self.active = False
@@ -74,6 +76,7 @@ class GradientTracker:
             self._scale(result, self.factor(sources[0]) / self.factor(result))
         elif op in ("mul", "mul_", "div", "div_") and (factor := _irregular(args[1])):
             factor = 1 / factor if op.startswith("div") else factor
+            self.clipped_at = user_line()
             targets = _listed(args[0] if op.endswith("_") else result)
             for source, target in zip(_listed(args[0]), targets, strict=True):
                 self._scale(target, factor if target is source else factor * self.factor(source))

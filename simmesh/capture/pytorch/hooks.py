@@ -17,9 +17,9 @@ from simmesh.capture.journal import Settings
 from simmesh.capture.patching import AfterImport, around
 from simmesh.capture.pytorch.gradients import GradientTracker
 from simmesh.capture.pytorch.mode import RecordingMode
-from simmesh.capture.pytorch.promotion import promote_python_calls
+from simmesh.capture.pytorch.promotion import admit_float64_to_zero3, promote_python_calls
 from simmesh.capture.pytorch.switches import turn_off_compilation, turn_off_dropout
-from simmesh.capture.session import Session
+from simmesh.capture.session import Clipping, Session
 from simmesh.capture.source import frames
 from simmesh.formats.stored import Array
 
@@ -50,8 +50,8 @@ class PyTorch:
         found = [tensor for optimizer in self.optimizers for tensor in _tensors(optimizer)]
         return found if self.optimizers else None
 
-    def clipped(self, gradient: Any) -> float:
-        return self.tracker.factor(local(gradient))
+    def clipped(self, gradient: Any) -> Clipping:
+        return self.tracker.factor(local(gradient)), self.tracker.clipped_at
 
     def assign(self, tensor: Any, value: Array) -> None:
         target = local(tensor).detach()
@@ -73,6 +73,8 @@ def install(settings: Settings, after_import: AfterImport) -> None:
     turn_off_compilation(session.note, after_import)
     if settings.precision != "native":
         promote_python_calls()
+    if settings.precision == "twin":
+        after_import("deepspeed.runtime.zero.partition_parameters", admit_float64_to_zero3)
     RecordingMode(session, framework.tracker).__enter__()  # for the life of the process
 
 

@@ -33,6 +33,7 @@ class RecordingMode(TorchDispatchMode):  # type: ignore[misc]
         if not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
         wide = None if self.precision == "native" else with_wide_dtypes(func, args, kwargs)
+        asked = kwargs.get("dtype") if wide else None
         args, kwargs = wide or (args, kwargs)
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             if wide:  # a DTensor must know the dtype that its pieces will have
@@ -46,9 +47,11 @@ class RecordingMode(TorchDispatchMode):  # type: ignore[misc]
         # On a GPU, reading a number is where a rank waits for its collectives.
         watchdog.computing = func is not torch.ops.aten._local_scalar_dense.default
         try:
-            result = self._compute(func, args, kwargs)
+            result = self._compute(func, args, kwargs, asked or torch.float32)
         finally:
             watchdog.computing = False
+        if not self.session.weights and _draws(func) and _holds_floats(result):
+            self.session.drawn += result.numel()
         if self.tracker.active and not self.session.quiet:
             self.tracker.ran(func, args, result)
         return result
@@ -64,7 +67,7 @@ class RecordingMode(TorchDispatchMode):  # type: ignore[misc]
                 self.tracker.exchanged(tensor)
         return func(*args, **kwargs)
 
-    def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _compute(self, func: Any, args: Any, kwargs: Any, asked: Any) -> Any:
         session = self.session
         if session.in_forward and _draws(func):
             session.note(f"The model draws random numbers at {user_line()}, which may differ.")
@@ -73,7 +76,11 @@ class RecordingMode(TorchDispatchMode):  # type: ignore[misc]
         if session.weights and not self._narrow_seen and writes_narrow(func, args, kwargs):
             self._narrow_seen = True
             session.journal.log("narrow", source=user_line())
-        return run_promoted(func, args, kwargs, self.precision == "twin")
+        return run_promoted(func, args, kwargs, asked if self.precision == "twin" else None)
+
+
+def _holds_floats(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and not value.is_meta
 
 
 def _draws(func: Any) -> bool:

@@ -1,5 +1,6 @@
 """Run unmodified PyTorch code in float64, where rounding hides no bug."""
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -55,27 +56,30 @@ def writes_narrow(func: Any, args: Any, kwargs: Any) -> bool:
     return False
 
 
-def run_promoted(func: Any, args: Any, kwargs: Any, draw_as_float32: bool) -> Any:
-    """Narrow tensors, as from a file or another thread, are widened where an op only reads them."""
+def run_promoted(func: Any, args: Any, kwargs: Any, draw_in: Any = None) -> Any:
+    """Narrow tensors, as from a file or another thread, are widened where an op only reads them.
+
+    draw_in: the dtype in which to draw random numbers, if not float64.
+    """
     if func is aten.lift_fresh.default:
         return widened(args[0])
     aliased = _aliased(func)[0]
     args = [each if i in aliased else widened(each) for i, each in enumerate(args)]
     kwargs = {key: each if key in aliased else widened(each) for key, each in kwargs.items()}
-    if draw_as_float32 and torch.Tag.nondeterministic_seeded in func.tags:
-        return _draw_as_float32(func, args, kwargs)
+    if draw_in and torch.Tag.nondeterministic_seeded in func.tags:
+        return _draw_narrow(func, args, kwargs, draw_in)
     if func._schema.name == "aten::_grouped_mm":
         return _grouped_matmul(*args, **kwargs)
     return func(*args, **kwargs)
 
 
-def _draw_as_float32(func: Any, args: Any, kwargs: Any) -> Any:
+def _draw_narrow(func: Any, args: Any, kwargs: Any, dtype: Any) -> Any:
     """A seed gives other numbers in float64, and a twin needs the same data as its run."""
     name = func.overloadpacket.__name__
     if name in ("rand", "randn", "rand_like", "randn_like", "normal") and "out" not in kwargs:
         names = {argument.name for argument in func._schema.arguments}
         if "dtype" in names and kwargs.get("dtype") in (None, torch.float64):
-            return func(*args, **kwargs | {"dtype": torch.float32}).double()
+            return func(*args, **kwargs | {"dtype": dtype}).double()
     if name.endswith("_") and args[0].dtype == torch.float64:
         return args[0].copy_(func(args[0].float(), *args[1:], **kwargs))
     return func(*args, **kwargs)
@@ -131,6 +135,15 @@ def promote_python_calls() -> None:
 
     module.register_module_parameter_registration_hook(widen_weight)
     module.register_module_buffer_registration_hook(widen_weight)
+
+
+def admit_float64_to_zero3() -> None:
+    """For a twin, which is one process: it refuses float64, though it then has nothing to send."""
+    module = sys.modules["deepspeed.runtime.zero.partition_parameters"]
+
+    @around(module.InsertPostInitMethodToModuleSubClasses, "_set_dtype")
+    def set_dtype(run: Any, partitioner: Any, config: Any, dtype: Any) -> None:
+        run(partitioner, config, torch.float32 if dtype == torch.float64 else dtype)
 
 
 def _widen_in_place(tree: Any) -> Any:
