@@ -63,6 +63,10 @@ class JournalWriter:
         except OSError as error:
             self._give_up(error)
 
+    def close(self) -> None:
+        self._data.close()
+        self._events.close()
+
     def all_are_done(self) -> bool:
         """Every rank that writes to this folder, which on a cluster may be one machine's."""
 

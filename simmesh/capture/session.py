@@ -80,8 +80,8 @@ class _Step:
 class Session:
     """The recording of one process."""
 
-    def __init__(self, settings: Settings, framework: Framework, promoted: bool = True) -> None:
-        self.settings, self.framework, self._promoted = settings, framework, promoted
+    def __init__(self, settings: Settings, framework: Framework) -> None:
+        self.settings, self.framework = settings, framework
         self._notes: dict[str, None] = {}
         self.drawn = 0  # random numbers, until the first weights are recorded
         self.restart()
@@ -105,8 +105,6 @@ class Session:
         """Opened on first use, since a launcher or a data loader has nothing to say."""
         if self._journal is None:
             self._journal = JournalWriter(self.settings.folder, *self.framework.place())
-            if not self._promoted:
-                self._journal.log("unpromoted")
             for text in self._notes:
                 self._journal.log("note", text=text)
             self.watchdog.start(self._journal, self.finish)
@@ -120,6 +118,7 @@ class Session:
         """The process has become a rank. Whatever it did before was no part of the job."""
         if self._journal and (self._journal.rank, self._journal.world) != self.framework.place():
             self.watchdog.cancel()
+            self._journal.close()
             for path in self._journal.path.parent.glob(f"{self._journal.path.stem}.*"):
                 path.unlink()
             self.restart()

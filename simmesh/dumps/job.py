@@ -97,7 +97,7 @@ def record_job(
     if status:
         how = f"with status {status}" if status > 0 else f"by signal {-status}"
         message = f"`{command}` failed, {how}.{job.last_lines()}"
-        raise JobError(message, crashed="torch" in frameworks, reason=job.last_error())
+        raise JobError(message, crashed=bool(frameworks - {"jax"}), reason=job.last_error())
     raise JobError(f"`{command}` {_no_step(frameworks, recording)}{job.last_lines()}")
 
 

@@ -146,8 +146,6 @@ class _Experiment:
             parallel = self._record("parallel", self.parallel, "float64")
             if hung := report_hang(parallel, self.mesh):
                 return hung
-            if parallel.precision == "native":  # Paddle's, which cannot be promoted
-                return self.native(parallel)
             report, reference = self._judge(parallel, "float64")
         except JobError as error:
             if not error.crashed:
@@ -160,8 +158,8 @@ class _Experiment:
             reason = f"{narrow} stays narrow in float64"
         return self.native().with_notes([f"Fell back to --precision native, since {reason}."])
 
-    def native(self, parallel: Recording | None = None) -> RunReport:
-        parallel = parallel or self._record("parallel", self.parallel, "native")
+    def native(self) -> RunReport:
+        parallel = self._record("parallel", self.parallel, "native")
         return report_hang(parallel, self.mesh) or self._judge(parallel, "native")[0]
 
     def _judge(self, parallel: Recording, precision: str) -> tuple[RunReport, Recording]:
@@ -174,9 +172,7 @@ class _Experiment:
                 "from theirs. The initialisation itself was not compared."
             )
         twin = None
-        if reference.events("unpromoted"):
-            notes.append("Paddle cannot be promoted to float64, so both runs kept their precision.")
-        elif precision == "native":
+        if precision == "native":
             try:
                 twin = self._record("twin", self.reference, "twin", own_weights(reference))
                 trouble = None if same_data(twin, reference) else "it reads other data in float64"

@@ -12,7 +12,6 @@ Each process appends its tensors to `rank<N>.<pid>.bin`, and one JSON object a l
     skipped     name, why
     narrow      source: where a tensor stayed narrow in spite of the promotion
     drawn       count: how many random numbers it drew before its first step
-    unpromoted  the framework runs in its own precision
     state       the fields of `State`
     done        steps: all that was wanted is recorded
 """
@@ -58,7 +57,6 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "skipped": {"name": str, "why": str},
     "narrow": {"source": str | None},
     "drawn": {"count": int},
-    "unpromoted": {},
 }
 _SIGNS_OF_USE = ("activation", "gradient")
 _ORDER = "input parameter buffer activation loss activation_gradient gradient update".split()  # noqa: SIM905
@@ -205,7 +203,7 @@ class Recording:
 
     folder: Path
     command: str
-    asked: str  # the precision
+    precision: str
     journals: dict[Path, Journal] = field(default_factory=dict)
 
     def catch_up(self) -> None:
@@ -217,11 +215,6 @@ class Recording:
         """A launcher may run the model too, as its own rank 0. The larger job counts."""
         ordered = sorted(self.journals.values(), key=lambda j: (j.rank, j.steps or 0))
         return {journal.rank: journal for journal in ordered if journal.world == self.world}
-
-    @property
-    def precision(self) -> str:
-        """As asked for, unless the framework could not be promoted."""
-        return "native" if self.events("unpromoted") else self.asked
 
     @property
     def world(self) -> int:

@@ -79,7 +79,7 @@ def watch(settings: dict[str, Any]) -> None:
     sign_in(settings["control"])
     sys.meta_path.insert(0, watcher)
     watcher.after_import("torch", lambda: loaded("torch", "simmesh.capture.pytorch.hooks"))
-    watcher.after_import("paddle", lambda: loaded("paddle", "simmesh.capture.paddle_hooks"))
+    watcher.after_import("paddle", lambda: loaded("paddle", "simmesh.capture.paddle.hooks"))
     watcher.after_import("jax", lambda: loaded("jax", None))
 
 

@@ -120,6 +120,11 @@ def promote_python_calls() -> None:
         same = tensor.dtype == torch.float64 and not _asked_for & {torch.float16, torch.bfloat16}
         return tensor if same else run(tensor, *args, **kwargs)
 
+    @around(torch.Tensor, "type")
+    def name_type(run: Any, *args: Any, **kwargs: Any) -> Any:
+        answer = run(*args, **kwargs)  # Megatron's optimizers take only the names that they know
+        return answer.replace("Double", "Float") if isinstance(answer, str) else answer
+
     @around(torch, "load")
     def load(run: Any, *args: Any, **kwargs: Any) -> Any:
         with _disable_current_modes():

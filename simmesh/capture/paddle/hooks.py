@@ -1,4 +1,4 @@
-"""Tell a session what a Paddle script does. Paddle has no way to promote every op."""
+"""Tell a session what a Paddle script does."""
 
 import inspect
 import math
@@ -10,6 +10,7 @@ import paddle
 from paddle.nn import functional
 
 from simmesh.capture.journal import Settings
+from simmesh.capture.paddle.promotion import promote
 from simmesh.capture.patching import AfterImport, around
 from simmesh.capture.session import COMPILATION_OFF, DROPOUT_OFF, Clipping, Session
 from simmesh.capture.source import user_line
@@ -60,11 +61,13 @@ class Paddle:
 
 def install(settings: Settings, after_import: AfterImport) -> None:
     framework = Paddle()
-    session = Session(settings, framework, promoted=False)
+    session = Session(settings, framework)
     _follow_passes(session, framework)
     _follow_optimizers(session, framework)
     _follow_collectives(session)
     _turn_off_dropout_and_compilation(session)
+    if settings.precision != "native":
+        promote()
 
 
 def _tensors(optimizer: Any) -> list[Any]:

@@ -1,0 +1,1 @@
+"""What `simmesh record` puts into a Paddle process. Only such a process imports this."""
