@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from simmesh.dist.local_map import local_map
     from simmesh.dist.spawning import spawn
     from simmesh.dumps.check import check
+    from simmesh.dumps.run import run
     from simmesh.models.pretrained import load_pretrained
     from simmesh.parallel.api import (
         parallelize,
@@ -102,6 +103,7 @@ _LAZY = {
     "models.pretrained": "load_pretrained",
     "capture.recorder": "Recorder",
     "dumps.check": "check",
+    "dumps.run": "run",
     "training.verify": "verify",
     "training.scenario": "Scenario",
     "parallel.api": "parallelize parallelize_model parallelize_optimizer shard_layer",
@@ -205,6 +207,7 @@ __all__ = [
     "process_index",
     "relu",
     "reshard",
+    "run",
     "seed",
     "set_mesh",
     "shard_dataloader",

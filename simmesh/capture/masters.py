@@ -29,14 +29,24 @@ class Segment(NamedTuple):
 def locate(before: Moment, after: Moment) -> list[Segment]:
     """The stretches of a copy that are parameters. Padding, and what is in doubt, is left out.
 
-    The values before a step decide, since the script may copy its result back wrongly. Those after
-    it tell norm gains and zero biases apart, which begin equal.
+    A step tells weights apart that begin equal, as norm gains do. But the script may copy its
+    result back wrongly, so a match counts for more if it held before the step too.
     """
-    found = _segments(*before)
-    for segment in _segments(*after):
+    (old, parameters), new = before, after[0]
+
+    def held_before(segment: Segment) -> bool:
+        at, length, index, start = segment
+        piece = old[at : at + length].astype(parameters[index].dtype)
+        return _common(piece, parameters[index][start:]) == length
+
+    late = _segments(*after)
+    early = [s for s in _segments(*before) if np.any(old[s.at : s.at + s.length] != old[s.at])]
+    found: list[Segment] = []
+    for segment in (*filter(held_before, late), *early, *late):
         if all(_apart(segment, other) for other in found):
             found.append(segment)
-    return _with_neighbours(sorted(found), *before)
+    found = _with_neighbours(sorted(found), *after)
+    return _with_neighbours(found, np.where(old == new, np.nan, old), parameters)  # not in padding
 
 
 def _apart(a: Segment, b: Segment) -> bool:

@@ -6,12 +6,19 @@ from argparse import ArgumentParser, Namespace
 from simmesh.cli.progress import progress_bar
 from simmesh.dumps.check import check
 from simmesh.dumps.report import CheckReport
+from simmesh.formats.recording import is_recording
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("reference", metavar="REFERENCE", help="the single-device run's file or folder")
-    add("ranks", metavar="RANKS_DIR", help="a folder with a file for each rank, or a checkpoint")
+    add(
+        "ranks",
+        nargs="?",
+        metavar="RANKS_DIR",
+        help="a folder with a file for each rank, a checkpoint, or a recording. One that hung "
+        "needs no reference",
+    )
     add("--mesh", metavar="M", help="such as dp=2,tp=3; the layouts are then inferred")
     add("--layout", metavar="FILE", help="a TOML file with the mesh and the placements")
     add("--twin", metavar="FILE", help="the reference in a higher precision, to measure rounding")
@@ -31,6 +38,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    if args.ranks is None and not is_recording(args.reference):
+        raise ValueError(
+            "the following arguments are required: RANKS_DIR (see simmesh check --help)"
+        )
     for entry in args.rename:
         if "=" not in entry:
             raise ValueError(
@@ -39,7 +50,7 @@ def run(args: Namespace) -> int:
     with progress_bar("checking") as progress:
         report = check(
             args.reference,
-            args.ranks,
+            args.ranks or args.reference,
             args.mesh,
             args.layout,
             twin=args.twin,

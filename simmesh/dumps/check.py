@@ -16,6 +16,7 @@ from simmesh.dumps.sources import PathLike, Ranks, Run, is_small, open_ranks, op
 from simmesh.formats import DumpError, LazyArrays, RankFiles, Stored, TensorFile
 from simmesh.formats.layout_file import LayoutFile, lookup, read_layout_file, rename_rule
 from simmesh.formats.precision import lowest, precision_of
+from simmesh.formats.recording import is_recording
 from simmesh.layout import Layout, LayoutError, ProcessMesh, as_mesh
 
 
@@ -39,6 +40,7 @@ def check(
     reference: a file or a folder, or `{name: value}` in execution order.
     ranks: the folder of the ranks' files, or `{rank: {name: value}}`.
     mesh: the parallel run's. Where each piece lies is then found from its shape and its values.
+        Folders of `simmesh record` need none.
     layout: in its place, a TOML file with the mesh and what is declared about the tensors.
     twin: the reference run again in a higher precision, which measures each tensor's rounding.
     tolerance: a relative error to allow in every tensor, in place of the derived limits.
@@ -47,6 +49,13 @@ def check(
     ignore: names or globs of tensors to leave out.
     progress: is told how many tensors are done, and of how many.
     """
+    if is_recording(reference) or is_recording(ranks):
+        from simmesh.dumps.recordings import check_folders  # which comes back with their tensors
+
+        options = {"tolerance": tolerance, "precision": precision, "rename": rename}
+        return check_folders(
+            reference, ranks, mesh, twin, layout=layout, ignore=ignore, progress=progress, **options
+        )
     given = _layout(mesh, layout)
     given = replace(
         given,

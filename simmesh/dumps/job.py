@@ -123,7 +123,7 @@ def _watch(
     progress: Callable[[Recording], None] | None,
 ) -> bool:
     """Wait until there is no more to record. True if time ran out first."""
-    leave_by, seen, since = None, None, time.monotonic()
+    done_at, seen, since = None, None, time.monotonic()
     while job.status() is None:
         time.sleep(_POLL)
         recording.catch_up()
@@ -131,11 +131,12 @@ def _watch(
             progress(recording)
         states = [(j.state, len(j.collectives)) for j in recording.ranks.values()]
         if recording.done and recording.steps:
-            leave_by = leave_by or time.monotonic() + farewell
-            if time.monotonic() >= leave_by:
+            done_at = done_at or time.monotonic()
+            everyone = len(recording.ranks) == recording.world  # or others may still need these
+            if time.monotonic() >= done_at + (farewell if everyone else _FAREWELL):
                 break
         elif states != seen:
-            seen, since = states, time.monotonic()
+            done_at, seen, since = None, states, time.monotonic()
             if deadlocked(recording.ranks):
                 break
         elif time.monotonic() > since + _STALL and stalled(recording.ranks):

@@ -1,8 +1,7 @@
 """Judge two folders of `simmesh record`: by their tensors, and by what their logs add."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import fields
 from typing import Any
 
 from simmesh.compare.finding import listing
@@ -10,39 +9,21 @@ from simmesh.dumps.check import check
 from simmesh.dumps.explanations import explain
 from simmesh.dumps.hangs import hang
 from simmesh.dumps.report import CheckReport
-from simmesh.dumps.topology import Traffic, mesh_of, traffic_of
+from simmesh.dumps.run_report import RunReport
+from simmesh.dumps.topology import mesh_of, traffic_of
 from simmesh.formats import DumpError
 from simmesh.formats.recording import Recording, is_recording, read_recording
 from simmesh.layout import ProcessMesh, as_mesh
 
 
-@dataclass(frozen=True)
-class RunReport(CheckReport):
-    """A `CheckReport` on recorded jobs.
-
-    steps: how many were compared.
-    traffic: the parallel job's collectives in those steps, by group.
-    """
-
-    steps: int = 0
-    traffic: tuple[Traffic, ...] = ()
-
-    def with_notes(self, notes: Iterable[str]) -> "RunReport":
-        return replace(self, notes=tuple(dict.fromkeys([*notes, *self.notes])))
-
-    def to_json(self) -> dict[str, Any]:
-        collectives = [asdict(row) | {"ranks": list(row.ranks)} for row in self.traffic]
-        return super().to_json() | {"steps": self.steps, "collectives": collectives}
-
-
 def check_folders(
     reference: object, ranks: object, mesh: ProcessMesh | str | None, twin: object, **options: Any
 ) -> RunReport:
-    """`check`, where `ranks` is a recording. If that hung, no reference is needed."""
+    """`check`, where `ranks` is a recording. If that hung, the reference is not read."""
     parallel = _open(ranks)
-    if hung := report_hang(parallel, mesh):
+    if (hung := report_hang(parallel, mesh)) is not None:
         return hung
-    if reference is None:
+    if reference == ranks:
         raise DumpError(f"{ranks}: its logs show no hang. To compare it, name the reference first.")
     return compare(
         _open(reference), parallel, mesh, None if twin is None else _open(twin), **options
@@ -62,7 +43,7 @@ def report_hang(recording: Recording, mesh: ProcessMesh | str | None = None) -> 
     known = mesh_of(recording) if mesh is None else as_mesh(mesh)
     traffic = traffic_of(recording, known, finding.step + 1)
     report = RunReport(known, (finding,), True, recording.precision, (), (), traffic=traffic)
-    return report.with_notes(["The job hung, so no tensors were compared.", *_notes(recording)])
+    return report.with_notes(_notes(recording))
 
 
 def compare(
@@ -90,10 +71,15 @@ def compare(
     clipped = any(e.get("clipped", 1) != 1 for each in recordings for e in each.events("tensor"))
     exact = parallel.precision == "float64"
     # A script may average and clip by one factor. Then only the product can be compared.
-    scaled = report.first and report.first.cause == "scaled" and report.first.role != "update"
-    if scaled and clipped and exact and (stepped := judge(unclip=False)).ok:
+    first = report.first
+    scaled = first and first.cause == "scaled" and first.role != "update"
+    if first and scaled and clipped and exact and (stepped := judge(unclip=False)).ok:
+        notes.append(
+            f"Gradients match only after clipping: before, the ranks' are {first.factor or 1:.4g} "
+            "times the reference's. That is right if one factor both averages and clips them. If "
+            "not, clipping hides a wrong scale."
+        )
         report = stepped
-        notes.append("Gradients were compared after clipping, which here also rescales them.")
     notes += [
         f"Rank {rank} holds {listing('weight', sorted(names), 3)}, which only other ranks use. Its "
         "copies were not compared."

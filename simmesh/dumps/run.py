@@ -16,7 +16,8 @@ from typing import Literal
 from simmesh.capture.journal import Settings
 from simmesh.dumps.first_weights import drawn_by_shard, own_weights, same_data
 from simmesh.dumps.job import Command, JobError, record_job, signals_interrupt
-from simmesh.dumps.recordings import RunReport, compare, report_hang, stayed_narrow
+from simmesh.dumps.recordings import compare, report_hang, stayed_narrow
+from simmesh.dumps.run_report import RunReport
 from simmesh.formats import Stored, write_safetensors
 from simmesh.formats.recording import Recording
 from simmesh.layout import ProcessMesh, as_mesh
@@ -144,7 +145,7 @@ class _Experiment:
         """In float64 if that works, since no rounding can then hide a bug."""
         try:
             parallel = self._record("parallel", self.parallel, "float64")
-            if hung := report_hang(parallel, self.mesh):
+            if (hung := report_hang(parallel, self.mesh)) is not None:
                 return hung
             report, reference = self._judge(parallel, "float64")
         except JobError as error:
@@ -160,7 +161,8 @@ class _Experiment:
 
     def native(self) -> RunReport:
         parallel = self._record("parallel", self.parallel, "native")
-        return report_hang(parallel, self.mesh) or self._judge(parallel, "native")[0]
+        hung = report_hang(parallel, self.mesh)
+        return self._judge(parallel, "native")[0] if hung is None else hung
 
     def _judge(self, parallel: Recording, precision: str) -> tuple[RunReport, Recording]:
         reference = self._record("reference", self.reference, precision)

@@ -3,30 +3,14 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
 
 import numpy as np
 
+from simmesh.dumps.run_report import Traffic
 from simmesh.formats.recording import Recording
 from simmesh.layout import LayoutError, ProcessMesh
 
 Group = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """One op in one group, over the recorded steps.
-
-    dim: the mesh dim that the group runs along, if any.
-    calls, bytes: of the group's busiest rank. Bytes are those that it hands in, as recorded, so
-        float64 makes them larger.
-    """
-
-    ranks: Group
-    dim: str | None
-    op: str
-    calls: int
-    bytes: int
 
 
 def mesh_of(recording: Recording) -> ProcessMesh:

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from simmesh.compare.finding import Finding, listing
 from simmesh.dumps.report import CheckReport
+from simmesh.dumps.run_report import RunReport
 from simmesh.show.words import counted, printable
 
 __all__ = ["describe_finding", "findings_table", "plain", "print_check_report", "print_grades"]
@@ -95,7 +96,14 @@ def print_check_report(report: CheckReport, console: Console, everything: bool =
     def say(text: str, style: str = "") -> None:
         console.print(plain(text, style), soft_wrap=True)
 
-    console.print(findings_table(report.tensors, everything), soft_wrap=True)
+    hung = isinstance(report, RunReport) and not report.steps
+    if not hung:
+        console.print(findings_table(report.tensors, everything), soft_wrap=True)
+    if isinstance(report, RunReport) and report.traffic:
+        rows = report.traffic_table()
+        a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
+        for n, (group, op, calls, size) in enumerate(rows):
+            say(f"{group:{a}}  {op:{b}}  {calls:>{c}}  {size:>{d}}", "" if n else "dim")
     for note in report.notes:
         say(f"Note: {note}", "dim")
     for line in report.left_out(everything):
@@ -111,7 +119,8 @@ def print_check_report(report: CheckReport, console: Console, everything: bool =
         say(f"match: {report.summary}", "bold yellow" if report.undecided else "bold green")
     else:
         say(f"no verdict: {report.summary}", "bold yellow")
-    say(f"Compared: {report.coverage}.")
+    if not hung:
+        say(f"Compared: {report.coverage}.")
 
 
 def print_grades(findings: Sequence[Finding], console: Console) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from simmesh.compare.finding import Finding, listing
+from simmesh.dumps.run_report import RunReport
 from simmesh.formats import write_output
 from simmesh.layout import ProcessMesh
 from simmesh.show import style, svg
@@ -66,6 +67,9 @@ def check_html(report: CheckReport) -> str:
         )
     parts += map(_p, [f"Compared: {report.coverage}.", *report.notes, *report.left_out()])
     parts += _errors("Error by rank and tensor", report.tensors, report.mesh)
+    if isinstance(report, RunReport) and report.traffic:
+        heading, *rows = report.traffic_table()
+        parts.append(_folded("Collectives by group", heading, [*map(_row, rows)]))
     return _report(report.ok, f"{report.summary}.", parts, decided=report.status != 2)
 
 

@@ -24,7 +24,9 @@ def owners(segments, size):
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from(["weight", "gain", "bias"]), st.integers(2, 90)), min_size=1),
+    st.lists(
+        st.tuples(st.sampled_from(["weight", "gain", "bias"]), st.integers(2, 90)), min_size=1
+    ),
     st.integers(1, 4),
     st.randoms(use_true_random=False),
 )
@@ -41,7 +43,8 @@ def test_each_ranks_slice_is_found_in_any_order_of_the_parameters(kinds, ranks, 
             np.array([values[each[0]][each[1]] if each else 0 for each in expected])
             for values in (before, after)
         )
-        assert owners(locate((old, before), (new, after)), len(expected)) == expected
+        found = owners(locate((old, before), (new, after)), len(expected))
+        assert found == expected
 
 
 def test_a_result_that_is_copied_back_wrongly_does_not_move_the_gradients():

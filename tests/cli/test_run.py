@@ -78,7 +78,10 @@ def test_the_python_form():
         (["--steps", "0", "-n", "2", JOB], "0 steps"),
         (["--timeout", "0", "-n", "2", JOB], "above 0"),
         (["--mesh", "dp=", "-n", "2", JOB], "dp="),
-        (both("echo first; echo last words; exit 3"), "status 3. Its last lines:\n  | first\n  | last"),
+        (
+            both("echo first; echo last words; exit 3"),
+            "status 3. Its last lines:\n  | first\n  | last",
+        ),
         (both("true"), "never loaded a framework"),
     ],
 )

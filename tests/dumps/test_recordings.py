@@ -60,7 +60,7 @@ def test_a_recording_of_format_1_still_opens():
 def test_what_cannot_be_compared_is_refused(reference, tmp_path):
     ranks = record(tmp_path / "ranks", 2)
     with pytest.raises(ValueError, match="must be one process"):
-        sm.check(ranks, ranks)
+        sm.check(record(tmp_path / "two", 2), ranks)
     with pytest.raises(ValueError, match="record both alike"):
         sm.check(reference, record(tmp_path / "native", 2, precision="native"))
     (journal,) = ranks.glob("rank1.*.jsonl")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules import module
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
@@ -81,7 +82,7 @@ def _draw_narrow(func: Any, args: Any, kwargs: Any, dtype: Any) -> Any:
         if "dtype" in names and kwargs.get("dtype") in (None, torch.float64):
             return func(*args, **kwargs | {"dtype": dtype}).double()
     if name.endswith("_") and args[0].dtype == torch.float64:
-        return args[0].copy_(func(args[0].float(), *args[1:], **kwargs))
+        return args[0].copy_(func(args[0].to(torch.float32), *args[1:], **kwargs))
     return func(*args, **kwargs)
 
 
@@ -107,6 +108,8 @@ def promote_python_calls() -> None:
     """Cover what the dispatcher never sees."""
     torch.set_default_dtype(torch.float64)
     around(torch, "set_default_dtype")(lambda run, dtype: _asked_for.add(dtype))
+
+    _device_constructors()  # `with torch.device(...)` must know the two as they are now
 
     @around(torch, "tensor", "as_tensor")
     def from_numbers(run: Any, *args: Any, **kwargs: Any) -> Any:

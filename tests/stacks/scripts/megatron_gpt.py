@@ -44,7 +44,7 @@ config = TransformerConfig(
     init_method_std=0.2,
 )
 model = GPTModel(config, get_gpt_layer_local_spec(qk_layernorm=True), 40, LENGTH)
-sharded = {"use_distributed_optimizer": WORLD > tp}
+sharded = {"use_distributed_optimizer": tp < WORLD}
 model = distributed.DistributedDataParallel(
     config, distributed.DistributedDataParallelConfig(**sharded), model
 )
