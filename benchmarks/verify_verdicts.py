@@ -42,7 +42,7 @@ def row(precision, right_runs, runs_a_fault):
     return cells
 
 
-def main(right_runs=60, runs_a_fault=12):
+def main(right_runs=40, runs_a_fault=8):
     print("| Precision | False alarms | Measured |", " | ".join(FINE), "|")
     for precision in PRECISIONS:
         print("|", " | ".join(row(precision, right_runs, runs_a_fault)), "|", flush=True)

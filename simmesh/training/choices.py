@@ -34,9 +34,11 @@ Turn = tuple[str, int]  # a site, and how many choices were made there before
 _GIVE_UP = 8  # calls at one site without a counterpart, after which the runs have parted
 
 
-def _site(sites: Sites) -> str:
+def _site(sites: Sites, op: Op) -> str:
+    """The innermost layer. Looks are kept apart: most are for a log, and only one run may log."""
     scopes = reversed(context.current().scopes)
-    return next((sites[id(scope.owner)] for scope in scopes if id(scope.owner) in sites), "")
+    layer = next((sites[id(scope.owner)] for scope in scopes if id(scope.owner) in sites), "")
+    return f"a look in {layer}" if op is LOOK else layer
 
 
 def _deciding(op: Op, operands: Sequence[Tensor], result: Tensor | None = None) -> list[int]:
@@ -45,8 +47,9 @@ def _deciding(op: Op, operands: Sequence[Tensor], result: Tensor | None = None) 
         return []
     floats = [n for n, operand in enumerate(operands) if is_float(operand.dtype)]
     floats.sort(key=lambda n: -operands[n].size)
-    first = operands[floats[0]].shape if floats else ()
-    return [n for n in floats if operands[n].size and _spreads_to(operands[n].shape, first)]
+    if not floats or not operands[floats[-1]].size:  # as in an expert that got no rows
+        return []
+    return [n for n in floats if _spreads_to(operands[n].shape, operands[floats[0]].shape)]
 
 
 def _spreads_to(shape: Sequence[int], other: Sequence[int]) -> bool:
@@ -71,7 +74,7 @@ class Recorder:
         result = op(*operands, **settings)
         if deciding := [1] if _is_dropout(operands) else _deciding(op, operands, result):
             kept = self._loose if result.value.mesh is NO_MESH else self.calls
-            kept.append((_site(self._sites), [operands[n].value for n in deciding]))
+            kept.append((_site(self._sites, op), [operands[n].value for n in deciding]))
         return result
 
     def gathered(self) -> tuple[dict[str, list[Operands]], dict[str, list[Operands]]]:
@@ -122,10 +125,10 @@ class _Chooser:
 
     def __call__(self, op: Op, operands: tuple[Tensor, ...], settings: dict[str, Any]) -> Tensor:
         if _is_dropout(operands):
-            return op(*self._with_same_mask(*_on_one_mesh(operands)), **settings)
+            return op(*self._with_same_mask(op, *_on_one_mesh(operands)), **settings)
         result = None if op.branch else op(*operands, **settings)
         if deciding := _deciding(op, operands, result):
-            operands, turn = _on_one_mesh(operands), self._next_turn()
+            operands, turn = _on_one_mesh(operands), self._next_turn(op)
             if all(map(_is_here, operands)):
                 call = _Call(op, operands, settings, deciding)
                 own = call.outcome(call.own) if result is None else _array(result)
@@ -139,14 +142,14 @@ class _Chooser:
                     operands = call.tipped_by(choice)
         return op(*operands, **settings) if result is None else result
 
-    def _next_turn(self) -> Turn:
-        site = _site(self._sites)
+    def _next_turn(self, op: Op) -> Turn:
+        site = _site(self._sites, op)
         self._turns[site] += 1
         return site, self._turns[site] - 1
 
-    def _with_same_mask(self, mask: Tensor, x: Tensor, zero: Tensor) -> tuple[Tensor, ...]:
+    def _with_same_mask(self, op: Op, mask: Tensor, x: Tensor, zero: Tensor) -> tuple[Tensor, ...]:
         """A mask is drawn by position, so one drawn sequence first falls on other elements."""
-        turn = self._next_turn()
+        turn = self._next_turn(op)
         if _is_here(x) and self._is_turned(turn, _array(x)):
             turned = _array(mask).reshape(x.shape[1], x.shape[0], *x.shape[2:]).swapaxes(0, 1)
             mask = _holding(mask, np.ascontiguousarray(turned))

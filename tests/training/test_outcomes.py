@@ -11,6 +11,8 @@ from simmesh.formats.safetensors import read_safetensors
 from simmesh.formats.spans import Span
 from tests.training.scenarios import CASES, WIDTH, Function, build_of, job, megatron, mlp, mse
 
+pytestmark = pytest.mark.one_process
+
 
 class Idle(sm.optim.AdamW):
     def step(self):
@@ -82,7 +84,6 @@ MESH, build = "dp=2,mp=2", build_of(running_mean)
 """
 
 
-@pytest.mark.one_process
 def test_every_output_says_what_was_covered(tmp_path, capsys):
     file, page = tmp_path / "scenario.py", tmp_path / "page.html"
     file.write_text(SCENARIO)
@@ -100,7 +101,6 @@ def test_every_output_says_what_was_covered(tmp_path, capsys):
     assert coverage["measured_steps"] == 1  # the second step knows that gradient's noise
 
 
-@pytest.mark.one_process
 def test_a_dump_has_roles_that_no_name_changes(tmp_path):
     def build(mesh):
         model = nn.Layer()

@@ -7,7 +7,9 @@ from benchmarks.verify_verdicts import PRECISIONS, report_on
 from tests.training.scenarios import CASES, build_of
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param("float32", marks=pytest.mark.one_process), "bfloat16"]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_a_users_scenario(name, dtype):
     scenario, mesh, first = CASES[name]
@@ -24,3 +26,8 @@ def test_random_nets(precision):
     assert report_on(precision, 6).ok
     for fault in PRECISIONS[precision][2]:
         assert not report_on(precision, 1, fault).ok, fault
+
+
+@pytest.mark.one_process
+def test_an_expert_without_rows_offers_no_choice_to_follow():
+    assert report_on("autocast", 42).ok
