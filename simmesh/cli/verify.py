@@ -36,6 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--mesh", metavar="M", help="such as dp=2,mp=2; by default, the scenario's own")
     add("--steps", type=int, metavar="N", help="by default 5; a file's batches; 1 for a folder")
     add("--dtype", choices=["float16", "bfloat16", "float32", "float64"], help="to compute in")
+    add("--precision", metavar="DTYPE", help="a lower one that the parallel run alone rounds to")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="where the parallel run computes")
     add("--seed", type=int, default=0, metavar="N", help="of the weights and batches")
     add("--dump", type=Path, metavar="DIR", help="write step 0 as `simmesh check` reads it")
@@ -141,6 +142,7 @@ def _verify(job: _Job, args: Namespace) -> Report:
             name=job.name,
             seed=args.seed,
             dtype=args.dtype,
+            precision=args.precision,
             device=args.device,
             dump=args.dump,
             on_step=lambda: progress(next(done), job.steps),

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from simmesh.comm.device import to_host
 from simmesh.comm.reductions import is_float
 from simmesh.compare.verdict import Context, Finding, compare
 from simmesh.formats.precision import Precision, precision_of
@@ -16,6 +15,7 @@ from simmesh.formats.stored import Role
 from simmesh.layout import Placements, ProcessMesh, R
 from simmesh.tensor import Tensor
 from simmesh.tensor.distarray import DistArray
+from simmesh.training.distances import distance, gap, is_identical, largest, underflows
 from simmesh.training.looking import on_mesh, seen, whole
 from simmesh.training.pairs import Pair
 from simmesh.training.updates import change, changes_by_rank
@@ -60,7 +60,7 @@ class Judge:
         self._roles = {pair.name: pair.role for pair in pairs}
         self._references = _Compared({pair.name: pair for pair in self.pairs})
         self._tight_contexts: dict[tuple[np.dtype, float | None], Context] = {}
-        self._tight = {pair.name: _exact(pair) for pair in self.pairs if _is_identical(pair)}
+        self._tight = {pair.name: _exact(pair) for pair in self.pairs if is_identical(pair)}
         self._identical = set(self._tight)
         self._twins: dict[str, Pair] = {}  # each with the farthest twin in the reference's place
         self._noise: dict[str, float] = {}  # that twin's largest distance in any element
@@ -70,9 +70,9 @@ class Judge:
         """None if a tensor misses the tight limit. `drowned` is from an earlier step's judge."""
         findings = []
         for pair in self.pairs:
-            is_noise = pair.name in drowned and _gap(pair) <= _REACH * drowned[pair.name]
+            is_noise = pair.name in drowned and gap(pair) <= _REACH * drowned[pair.name]
             found = _undecided(pair) if is_noise else self._tightly(pair)
-            if not found.matches and found.message != _NOISE:
+            if not _is_settled(found):
                 return None
             findings.append(found)
         return findings
@@ -88,15 +88,16 @@ class Judge:
             roles=self._roles,
             straight=True,
         )
-        findings, settled = [], False
+        findings, failed = [], False
         for pair in self.pairs:
             found = self._by_noise(context, pair)
-            while not (found.ok or settled) and _gap(pair) < math.inf and (twin := next(twins, {})):
+            while not (found.ok or failed) and gap(pair) < math.inf and (twin := next(twins, {})):
                 self._add(twin)
                 found = self._by_noise(context, pair)
-                if _gap(pair) > _REACH**2 * self._noise.get(pair.name, 0):
+                if gap(pair) > _REACH**2 * self._noise.get(pair.name, 0):
                     break
-            settled |= not found.ok and not (self._may_turn and pair.role == "activation")
+            # A rearranged output may yet be excused, so what follows it still needs its twins.
+            failed |= not found.ok and not (self._may_turn and pair.role == "activation")
             findings.append(found)
         return findings
 
@@ -104,30 +105,31 @@ class Judge:
         values = dict(zip(twin, seen(list(twin.values())), strict=True))
         for pair in self.pairs:
             if (value := values.get(pair.name)) and value.shape == pair.reference.shape:
-                noise = _distance(whole(value), whole(pair.reference))
+                noise = distance(whole(value), whole(pair.reference))
                 if self._noise.get(pair.name, -1) < noise < math.inf:
                     self._twins[pair.name] = pair._replace(reference=value)
                     self._noise[pair.name] = noise
 
     def _by_noise(self, context: Context, pair: Pair) -> Finding:
         tight, noise = self._tight.get(pair.name), self._noise.get(pair.name, 0.0)
-        if tight and (tight.matches or tight.message == _NOISE):
+        if tight and _is_settled(tight):
             return tight
-        could_be_noise = noise and not pair.before and _gap(pair) <= _REACH * noise
-        if could_be_noise and noise >= _USELESS * _distance(whole(pair.reference), np.zeros(())):
+        could_be_noise = noise and not pair.before and gap(pair) <= _REACH * noise
+        if could_be_noise and noise >= _USELESS * largest(whole(pair.reference)):
             self.drowned[pair.name] = noise
             return _undecided(pair)
         found = self._by(context, pair)
         if found.matches and found.tolerance < _USELESS:
             return found
-        if (tight := self._tightly(pair)).matches or tight.message == _NOISE:
+        if _is_settled(tight := self._tightly(pair)):
             return tight
         # The engine has one limit for float64, which a model that amplifies rounding may miss.
-        return _undecided(pair) if found.ok or (could_be_noise and _is_wide(context)) else found
+        is_excused = could_be_noise and context.precision == "float64"
+        return _undecided(pair) if found.ok or is_excused else found
 
     def _tightly(self, pair: Pair) -> Finding:
         if pair.name not in self._tight:
-            found = _undecided(pair) if _underflows(pair) else self._by(self._context(pair), pair)
+            found = _undecided(pair) if underflows(pair) else self._by(self._context(pair), pair)
             self._tight[pair.name] = found
         return self._tight[pair.name]
 
@@ -214,55 +216,6 @@ class _Compared(Mapping[str, np.ndarray]):
         return len(self._pairs)
 
 
-def _blocks(pair: Pair) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each distinct block of the parallel run, with its part of the reference."""
-    assert pair.parallel is not None
-    value, reference = pair.parallel, whole(pair.reference)
-    spread = value.blocks.spread
-    for position in spread.over(spread.varying | value.layout.varying).positions:
-        yield to_host(value.blocks.at(position)), reference[*value.layout.index_at(position), ...]
-
-
-def _is_identical(pair: Pair) -> bool:
-    """Weights and most of an expert's tensors have the reference's very bits, and they are many."""
-    value = pair.parallel
-    if value is None or value.shape != pair.reference.shape or value.layout.partials:
-        return False
-    return all(np.array_equal(ours, theirs) for ours, theirs in _blocks(pair))
-
-
-def _gap(pair: Pair) -> float:
-    """The largest error in any element, on any rank."""
-    if pair.parallel is None or pair.parallel.shape != pair.reference.shape:
-        return math.inf
-    if pair.parallel.layout.partials:
-        return _distance(whole(pair.parallel), whole(pair.reference))
-    return max(_distance(ours, theirs) for ours, theirs in _blocks(pair))
-
-
-def _distance(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The largest between two elements. It is infinite where only one of them is finite."""
-    with np.errstate(all="ignore"):
-        gaps = np.abs(ours.astype(np.result_type(float, ours.dtype)) - theirs)
-        largest = float(gaps.max(initial=0, where=ours != theirs))
-    return math.inf if math.isnan(largest) else largest
-
-
-def _underflows(pair: Pair) -> bool:
-    """Whether both runs' values are so small that they have lost digits, even in float32."""
-    if pair.before or not is_float(pair.reference.dtype):
-        return False
-    reference = whole(pair.reference)
-    least = 2.0**-1022 if reference.dtype == np.float64 else 2.0**-126
-    if reference.size and abs(float(reference.flat[0])) >= least:
-        return False
-    return _distance(reference, np.zeros(())) < least and _gap(pair) < least
-
-
-def _is_wide(context: Context) -> bool:
-    return context.precision == "float64"
-
-
 def _exact(pair: Pair) -> Finding:
     assert pair.parallel is not None
     spelled = str(Placements(pair.parallel.layout.placements))
@@ -272,6 +225,11 @@ def _exact(pair: Pair) -> Finding:
 
 def _undecided(pair: Pair) -> Finding:
     return replace(_exact(pair), error=math.inf, undecided=True, message=_NOISE)
+
+
+def _is_settled(finding: Finding) -> bool:
+    """Whether measuring the noise could add nothing."""
+    return finding.matches or finding.message == _NOISE
 
 
 def _is_turned(parallel: DistArray, reference: np.ndarray) -> bool:

@@ -15,10 +15,12 @@ from simmesh.tensor import Tensor
 class Scenario:
     """A training job: `optimizer` takes one step on `model` for each of the `batches`.
 
-    `loss(model, batch)` is a scalar Tensor. `micro_batches`, `weight` and `batch_loss` are as in
-    `sm.accumulate_gradients`. `after_step(model)` follows each step of the optimizer, to update
-    buffers. `export(name, tensor)` gives the name and the form under which a dump stores a tensor;
-    `export_all(tensors)` does so for the whole dict, where tensors are to be joined or repeated.
+    loss: `loss(model, batch)` is a scalar Tensor. `verify` may call it several times a step on the
+        reference, and puts back what each call changed.
+    micro_batches, weight, batch_loss: as in `sm.accumulate_gradients`.
+    after_step: `after_step(model)` follows each step of the optimizer, to update buffers.
+    export: `export(name, tensor)` gives the name and the form under which a dump stores a tensor.
+    export_all: does so for the whole dict, where tensors are to be joined or repeated.
 
     >>> model = sm.nn.Linear(2, 2)
     >>> optimizer = sm.optim.SGD(0.1, model.parameters())

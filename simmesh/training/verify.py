@@ -51,7 +51,8 @@ def verify(
     dump: a folder for step 0, as `simmesh check` reads it.
     on_step: is called after each step.
 
-    A scenario that would prove nothing raises ValueError.
+    The report has `ok`, `first` (the first mismatch), `coverage`, and `undecided`: the tensors that
+    could not be told from rounding. A scenario that would prove nothing raises ValueError.
 
     >>> def build(mesh):
     ...     model = sm.nn.Linear(4, 4)

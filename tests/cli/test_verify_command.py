@@ -80,6 +80,7 @@ def test_check_reads_a_dump_and_agrees(run, tmp_path, scenario):
         ("verify --mesh ep=999999999", "limit"),
         ("verify --steps 0", "1 or more"),
         ("verify --dtype int8", "float32"),
+        ("verify --precision int8", "not a floating-point precision"),
         ("verify --dump out", "exactly one"),
         ("verify ep --sequence-parallel", "is for llama"),
         ("verify llama --mesh xp=2", "mp or tp (tensor)"),
