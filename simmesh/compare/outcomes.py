@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from simmesh.compare.finding import Finding
-from simmesh.compare.roles import OUTCOMES
+from simmesh.compare.roles import OUTCOMES, stem
 
 # Causes that an earlier tensor may well be behind. The others tell their own story.
 _VAGUE = ("unexplained", "replicas_differ", "rows_permuted", "shard_order", "misplaced")
@@ -24,14 +24,17 @@ class Doubt(Enum):
     UNEVEN = (
         auto()
     )  # the same, though no sum shows it: a match beside it, in its layer, is no proof
-    SHARE = auto()  # the same, and the terms add up, so it is never what a later error came from
     ABSENT = auto()  # not compared
+
+
+_DIFFERENT = (Doubt.OWN, Doubt.UNEVEN, Doubt.ABSENT)
 
 
 @dataclass
 class Entry:
     """A tensor's `finding` if all goes well, and how to get its `mismatch` if it does not.
 
+    innocent: it is what correct stacks do, so it is never what a later error came from.
     computed: it is no weight or input, so its match says something about what came before.
     single: it is one number, which the order of the tokens may leave as it is.
     follows: the tensors whose arrangement it was measured under.
@@ -42,6 +45,7 @@ class Entry:
     doubt: Doubt | None = None
     note: str = ""
     computed: bool = True
+    innocent: bool = False
     single: bool = False
     follows: frozenset[str] = field(default_factory=frozenset)
 
@@ -61,32 +65,32 @@ def decide(entries: Sequence[Entry]) -> list[Finding]:
     ahead, uses = _look_ahead(entries), _first_uses(entries)
     findings, blamed = [], set()
     for place, entry in enumerate(entries):
-        name = entry.finding.name
-        used = place + 1 if entry.computed else uses.get(name.rpartition(".")[0], place + 1)
-        if entry.follows & blamed or _is_to_blame(entry, ahead[max(used, place + 1)]):
+        name, next_up = entry.finding.name, ahead[place + 1]
+        # A wrong weight or input did not come from anything, and explains all that follows.
+        explained = next_up.failure and not next_up.failure.computed
+        if not entry.computed:
+            next_up = ahead[max(uses.get(name.rpartition(".")[0], 0), place + 1)]
+        if entry.follows & blamed or (not explained and _is_to_blame(entry, next_up)):
             blamed.add(name)
         findings.append(entry.mismatch() if entry.mismatch and name in blamed else entry.finding)
     return findings
 
 
 def _is_to_blame(entry: Entry, ahead: _Ahead) -> bool:
-    if entry.doubt is None:
-        return False
-    if entry.finding.role in OUTCOMES:
-        return True
-    failure = ahead.failure and ahead.failure.finding
-    if ahead.outcomes:
-        return False
-    if entry.doubt is Doubt.STRAY:
-        return failure is not None and failure.cause in _VAGUE and failure.role not in OUTCOMES
-    layer = "".join(f"{name}." for name in entry.finding.name.partition(".out")[0].split(".")[:-1])
-    if entry.doubt is Doubt.UNEVEN and layer and failure and failure.name.startswith(layer):
-        return failure.cause in _VAGUE
-    if ahead.order if entry.doubt in (Doubt.ARRANGED, Doubt.REORDERED) else ahead.values:
-        return False
-    if entry.doubt is Doubt.REORDERED and ahead.failure:
-        return entry.finding.name in ahead.failure.follows or ahead.failure.finding.cause in _VAGUE
-    return failure is None or (failure.cause in _VAGUE and entry.doubt is not Doubt.SHARE)
+    doubt, name = entry.doubt, entry.finding.name
+    if doubt is None or entry.finding.role in OUTCOMES:
+        return doubt is not None
+    cleared = ahead.order if doubt in (Doubt.ARRANGED, Doubt.REORDERED) else ahead.values
+    if ahead.outcomes or ahead.failure is None:
+        return not (ahead.outcomes or cleared or doubt is Doubt.STRAY)
+    failure = ahead.failure.finding
+    vague = failure.cause in _VAGUE and not entry.innocent
+    if doubt is Doubt.STRAY:
+        return vague and failure.role not in OUTCOMES
+    if doubt is Doubt.UNEVEN:
+        layer = "".join(f"{part}." for part in stem(name).partition(".out")[0].split(".")[:-1])
+        cleared &= not (layer and stem(failure.name).startswith(layer))
+    return not cleared and (vague or (doubt is Doubt.REORDERED and name in ahead.failure.follows))
 
 
 def _look_ahead(entries: Sequence[Entry]) -> list[_Ahead]:
@@ -106,7 +110,7 @@ def _look_ahead(entries: Sequence[Entry]) -> list[_Ahead]:
             sound = spoiled.isdisjoint([(finding.step, "gradient"), (finding.step, finding.role)])
             if sound and finding.matches:
                 now = _Ahead(now.failure, now.values, now.order, True)
-        elif entry.computed and entry.doubt not in (Doubt.OWN, Doubt.UNEVEN, Doubt.ABSENT):
+        elif entry.computed and (entry.innocent or entry.doubt not in _DIFFERENT):
             placed = entry.doubt is None and not entry.single and not entry.follows & reordered
             now = _Ahead(now.failure, True, now.order or placed, now.outcomes)
         found.append(now)

@@ -4,26 +4,56 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from simmesh.compare.roles import Holder
 from simmesh.compare.tiling import Declared
 from simmesh.formats.stored import Array, Claim, Stored
 from simmesh.layout import Layout, ProcessMesh, R, Shard, as_placements
 
 
-def on_mesh(claim: Claim | None, mesh: ProcessMesh, reference: Stored) -> Declared:
-    """What a stack's claim says about our mesh. Often it knows only some of the dims."""
-    unknown = (None,) * mesh.ndim
-    if claim is None:
-        return unknown
-    placements = as_placements(claim.placements)
+def claimed(
+    pieces: Mapping[Holder, Stored], mesh: ProcessMesh, reference: Stored
+) -> list[tuple[ProcessMesh, Declared]]:
+    """The meshes to try, each with what the stack says about its dims. Often that is not all."""
+    unknown = mesh, (None,) * mesh.ndim
+    claims = [piece.claim for piece in pieces.values() if piece.claim]
+    if not claims:
+        return [unknown]
+    claim, placements = claims[0], as_placements(claims[0].placements)
     if not claim.mesh_shape:
-        return placements
+        return [(mesh, placements)]
     if any(isinstance(p, Shard) and p.dim >= len(reference.shape) for p in placements):
-        return unknown
+        return [unknown]
+    dims = _dims_of(claim, mesh)
+    if dims is not None:
+        by_dim = dict(zip(dims, placements, strict=True))
+        return [(mesh, tuple(map(by_dim.get, range(mesh.ndim))))]
+    groups = np.array(
+        sorted({c.ranks for c in claims if c.ranks and c.mesh_shape == claim.mesh_shape})
+    )
+    if sorted(groups.flat) != sorted(holder.rank for holder in pieces):
+        return [unknown]
+    # A mesh of the stack's own, with one more dim for the other groups of its kind.
+    names = claim.dim_names or range(len(placements))
+    names = [name if str(name).isidentifier() else f"dim{n}" for n, name in enumerate(names)]
+    if len(groups) == 1:
+        return [(ProcessMesh(groups.reshape(claim.mesh_shape), names), placements), unknown]
+    own = ProcessMesh(groups.reshape(-1, *claim.mesh_shape), ["_".join(["beside", *names]), *names])
+    return [(own, (None, *placements)), unknown]
+
+
+def _dims_of(claim: Claim, mesh: ProcessMesh) -> list[int] | None:
+    """Our dims that the stack's mesh has, if its ranks lie along them as ours do."""
     sizes = dict(zip(mesh.dim_names, mesh.shape, strict=True))
     if claim.dim_names and tuple(map(sizes.get, claim.dim_names)) == claim.mesh_shape:
-        by_name = dict(zip(claim.dim_names, placements, strict=True))
-        return tuple(map(by_name.get, mesh.dim_names))
-    return placements if claim.mesh_shape == mesh.shape else unknown
+        dims = list(map(mesh.dim_names.index, claim.dim_names))
+    elif claim.mesh_shape == mesh.shape:
+        dims = list(range(mesh.ndim))
+    else:
+        return None
+    for at, rank in zip(np.ndindex(claim.mesh_shape), claim.ranks or (), strict=False):
+        if rank not in mesh or at != tuple(mesh.coordinate(rank)[dim] for dim in dims):
+            return None
+    return dims
 
 
 def cut_checkpointed(

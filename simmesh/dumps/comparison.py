@@ -17,6 +17,7 @@ from simmesh.compare.verdict import judge, learn, missing
 from simmesh.dumps.pairing import Pairing
 from simmesh.dumps.placing import Case, Placer
 from simmesh.formats.layout_file import lookup
+from simmesh.formats.precision import is_exact
 from simmesh.formats.stored import Stored
 
 
@@ -29,7 +30,8 @@ class Comparison:
         self._entries: dict[str, Entry] = {}
         self._narrowed: dict[str, tuple[str, str]] = {}  # (the reference's dtype, the ranks')
         self._row_counts: set[int] = set()
-        self._computing = any(role == "parameter" for role in pairing.roles.values())
+        self._computing = False
+        self._knows_weights = "parameter" in pairing.roles.values()
         self.saw_a_number = False
 
     @cached_property
@@ -48,6 +50,10 @@ class Comparison:
         self._set_tolerance(name)
         stored = self._pairing.references[name]
         entry = self._measured(name) if self._pairing.pieces(name) else self._absent(name)
+        if name in self._pairing.skipped and entry.finding.cause in ("missing", "shape"):
+            message = f"It was not read, since it is {self._pairing.skipped[name]}."
+            unread = Finding(name, True, message=message, noted=True, role=entry.finding.role)
+            entry = Entry(unread, computed=False)
         entry.finding = self._located(entry.finding)
         entry.single = math.prod(stored.shape) == 1
         self._entries[name] = entry
@@ -100,7 +106,8 @@ class Comparison:
         self._computing |= role == "gradient" or "out" in self._pairing.parsed[name].stem.split(".")
         if suspect and suspect.matches and suspect.evidence.ours == suspect.evidence.theirs:
             self._computing |= suspect.errors.whole > 0
-        return self._computing
+        is_float = not is_exact(self._pairing.references[name].dtype)
+        return self._computing or (self._knows_weights and is_float)
 
     def _absent(self, name: str) -> Entry:
         stored, role = self._pairing.references[name], self._pairing.roles[name]
@@ -110,8 +117,13 @@ class Comparison:
         computed = self._is_computed(name)
         if not math.prod(stored.shape) or (role in OUTCOMES and not stored.load().any()):
             return Entry(noted, note="empty or all zeros, and on no rank", computed=False)
-        if role in OUTCOMES or declared or not (computed or role in ("input", "buffer")):
-            return Entry(failed)
+        if (
+            role in OUTCOMES
+            or declared
+            or name in self._pairing.skipped
+            or not (computed or role in ("input", "buffer"))
+        ):
+            return Entry(failed, computed=computed)
         return Entry(noted, lambda: failed, Doubt.ABSENT, computed=computed)
 
     def _measured(self, name: str) -> Entry:

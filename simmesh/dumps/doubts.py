@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from simmesh.compare.align.aligner import UNRELATED
-from simmesh.compare.align.cuts import Grid
-from simmesh.compare.align.describe import describe
+from simmesh.compare.align.cuts import Cut, Grid
+from simmesh.compare.align.describe import Description, describe
 from simmesh.compare.align.placed import Placed, View
 from simmesh.compare.align.strays import strays
 from simmesh.compare.diagnoses import Cause
@@ -21,6 +22,7 @@ from simmesh.compare.verdict import failed, judge, unmeasured, untiled, with_cau
 from simmesh.dumps.pairing import Pairing
 from simmesh.dumps.placing import Case, Placer
 
+_OWN = "a term or a statistic of each rank's own"
 _UNCLEARED = "If it is meant, declare it in a layout file, or record what is computed from it."
 
 
@@ -30,7 +32,9 @@ class Doubts:
     ) -> None:
         self._pairing, self._context = pairing, context
         self._placer, self._entries = placer, entries
-        self._words: dict[object, str] = {}
+        self._words: dict[object, Description] = {}
+        self._token_cuts: dict[Cut, None] = {}
+        self._looked_at = 0
 
     def unplaced(self, case: Case, placed: Placed) -> Finding:
         """The finding for pieces that cannot be put together."""
@@ -61,56 +65,58 @@ class Doubts:
         role, size = case.evidence.subject.role, case.evidence.reference.size
         if role in OUTCOMES or finding.cause in ("nonfinite", "tie_flip"):
             return None
-        doubt, note = Doubt.OWN, "a term or a statistic of each rank's own"
         if size == 1 and placed.suspects and (computed or role == "input"):
-            found = self._as_a_number(case, placed.suspects[0], finding)
-            if found is None:
-                return None
-            doubt = found
-        elif finding.ok or not (computed or role in ("input", "buffer")):
+            return self._as_a_number(case, placed.suspects[0], finding, computed)
+        if finding.ok or not (computed or role in ("input", "buffer")):
             return None
-        elif not placed.suspects and placed.fault is None:
-            doubt, note = Doubt.ABSENT, "not compared, since the pieces do not make the reference"
-        elif not size or role == "activation_gradient":
-            note = "different, in a way that reaches no parameter's gradient"
-        elif not (computed and placed.suspects and is_own(placed.suspects[0], finding.cause)):
+        if not placed.suspects and placed.fault is None:
+            note = "not compared, since the pieces do not make the reference"
+            noted = replace(_noted(finding, note), rank_errors={})
+            return Entry(noted, lambda: finding, Doubt.ABSENT, note, computed)
+        if not size or role == "activation_gradient":
+            doubt, note = Doubt.UNEVEN, "different, in a way that reaches no parameter's gradient"
+        elif computed and placed.suspects and is_own(placed.suspects[0], finding.cause):
+            shown = finding.cause == "unreduced" or case.evidence.stick.exact
+            doubt, note = Doubt.OWN if shown else Doubt.UNEVEN, _OWN
+        else:
             return None
-        elif finding.cause != "unreduced" and not case.evidence.stick.exact:
-            doubt = Doubt.UNEVEN
-        noted = _noted(finding, note)
-        if doubt is Doubt.ABSENT:
-            noted = replace(noted, rank_errors={})
-        return Entry(noted, lambda: finding, doubt, note, computed)
+        return Entry(_noted(finding, note), lambda: finding, doubt, note, computed)
 
-    def _as_a_number(self, case: Case, suspect: Suspect, finding: Finding) -> Doubt | None:
+    def _as_a_number(
+        self, case: Case, suspect: Suspect, finding: Finding, computed: bool
+    ) -> Entry | None:
         """A loss or a statistic may be of the holder's own tokens, or a share of the total."""
         pairing, evidence = self._pairing, case.evidence
-        stem = pairing.parsed[case.name].stem
         if any(math.prod(piece.shape) != 1 for piece in case.pieces.values()):
             return None
         values = {holder: piece.load().real.item() for holder, piece in case.pieces.items()}
-        calls = [t for n, t in pairing.references.items() if pairing.parsed[n].stem == stem]
+        calls = [pairing.references[name] for name in pairing.calls[pairing.parsed[case.name].stem]]
         total = math.fsum(tensor.load().real.sum().item() for tensor in calls)
         counts = pairing.layout.mesh.size * max(holder.call for holder in values) * len(calls)
-        limit = suspect.match.whole
-        own = follows_the_tokens(values, self._tokens_of, 8 * evidence.ours.eps)
+        own = follows_the_tokens(values, self._tokens(), 8 * evidence.ours.eps)
         given_to_backward = evidence.subject.role == "loss" and finding.cause != "replicas_differ"
-        if (own or given_to_backward) and is_share(values, total, counts, limit):
-            return Doubt.SHARE
-        if own or finding.cause == "unreduced" or evidence.stick.exact or len(calls) > 1:
-            return Doubt.OWN
+        share = (own or given_to_backward) and is_share(values, total, counts, suspect.match.whole)
+        if own or share or finding.cause == "unreduced" or evidence.stick.exact or len(calls) > 1:
+            return Entry(_noted(finding, _OWN), lambda: finding, Doubt.OWN, _OWN, computed, share)
         return None
 
-    def _tokens_of(self, holder: Holder) -> object:
-        """Equal for two holders only if no tensor so far shows them to have different tokens."""
-        cuts = {
-            cut: None
-            for name, grids in self._placer.aligner.grids.items()
-            if grids and self._entries[name].computed and self._pairing.roles[name] not in OUTCOMES
-            for cut in grids[0].axes[:-1][:2]
-        }
-        parts = (cut.part(holder) for cut in cuts)
-        return (holder.call, *(p is not None and p.tobytes() for p in parts)) if cuts else holder
+    def _tokens(self) -> Callable[[Holder], object]:
+        """A key that two holders share only if no tensor so far shows them with other tokens."""
+        grids = self._placer.aligner.grids
+        for name in islice(grids, self._looked_at, None):
+            if (
+                grids[name]
+                and self._entries[name].computed
+                and self._pairing.roles[name] not in OUTCOMES
+            ):
+                self._token_cuts |= dict.fromkeys(grids[name][0].axes[:-1][:2])
+        self._looked_at = len(grids)
+
+        def key(holder: Holder) -> object:
+            parts = (cut.part(holder) for cut in self._token_cuts)
+            return holder.call, *(part is not None and part.tobytes() for part in parts)
+
+        return key if self._token_cuts else lambda holder: holder
 
     def arranged(
         self,
@@ -123,29 +129,25 @@ class Doubts:
         """The entry for a tensor that is right under a map that no layout gives."""
         found, role = view.arrangement, finding.role
         assert found
-        doubt = None
+        doubt, subject = None, self._entries.get(self._pairing.subject(finding.name) or "")
+        pooled = len(self._pairing.calls[self._pairing.parsed[finding.name].stem]) > 1
         if view.searched:
             reordered = (
                 computed and math.prod(view.shape[:-1]) in row_counts and found.is_shuffled()
             )
             more_data = role == "input" and found.left_over() and len(view.shape) > 1
-            calls = self._pairing.calls[self._pairing.parsed[finding.name].stem]
-            doubt = Doubt.REORDERED if reordered or (more_data and calls == 1) else Doubt.ARRANGED
-            if role in OUTCOMES and self._pairing.subject(finding.name) and not found.is_shuffled():
+            doubt = Doubt.REORDERED if reordered or (more_data and not pooled) else Doubt.ARRANGED
+            if role in OUTCOMES and subject and not found.is_shuffled():
                 doubt = None  # cut anew, as ZeRO does, under the name of a weight that is known
-        note = self._describe(finding.name, view)
-        return Entry(finding, mismatch, doubt, note, computed, follows=view.follows)
-
-    def _describe(self, name: str, view: View) -> str:
-        assert view.arrangement
-        subject = self._entries.get(self._pairing.subject(name) or "")
-        if subject and subject.note and view.follows and not view.searched:
-            return subject.note if subject.finding.matches else ""
-        tokens = self._pairing.roles[name] not in (*WEIGHTS, *OUTCOMES) and len(view.shape) > 2
-        key = name if view.searched else (view.follows, view.shape, *view.shapes.values())
+        if subject and subject.note and subject.finding.matches and not view.searched:
+            return Entry(finding, mismatch, None, subject.note, computed, follows=view.follows)
+        tokens = role not in (*WEIGHTS, *OUTCOMES) and len(view.shape) > (role != "input") + 1
+        key = finding.name if view.searched else (view.follows, view.shape, *view.shapes.values())
         if key not in self._words:
-            self._words[key] = describe(view.arrangement, self._pairing.layout.mesh, tokens)
-        return self._words[key]
+            self._words[key] = describe(found, self._pairing.layout.mesh, tokens, pooled)
+        words, usual = self._words[key]
+        innocent = doubt is Doubt.ARRANGED and (role == "input" or (usual and role not in WEIGHTS))
+        return Entry(finding, mismatch, doubt, words, computed, innocent, follows=view.follows)
 
     def as_laid_out(self, name: str) -> Finding:
         """What is wrong with a tensor if its arrangement by value is not to be trusted."""

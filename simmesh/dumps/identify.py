@@ -27,6 +27,7 @@ _SAMPLE = 1024
 Key = tuple[int, str]  # a rank, and its label for a tensor
 Targets = dict[Key, list[str]]
 Path = tuple[str, ...]
+Layer = tuple[int, Path]  # a rank, and the parts of its name for a layer
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,11 @@ def identify(reference: Side, ranks: Mapping[int, Side]) -> Targets:
             targets[key] = [key[1]] if key[1] in labels else labels
     sure = dict(targets)
     _by_layer(targets, sure, ranks, reference, "weights")
-    if any(_unheld(reference.weights, targets)):
+    if _unheld(reference.weights, targets):
         sure |= _by_gradient(targets, sure, reference, ranks)
         targets |= sure
         _by_layer(targets, sure, ranks, reference, "weights")
+        _share_names(targets, sure, ranks)
         _in_order(targets, sure, groups, reference, ranks)
     _by_layer(targets, {k: v for k, v in targets.items() if v}, ranks, reference, "outputs")
     if unheld := {label: reference.outputs[label] for label in _unheld(reference.outputs, targets)}:
@@ -117,35 +119,46 @@ class _Lookup:
         return self._parts[key]
 
 
-def _unheld(labels: Iterable[str], targets: Targets) -> Iterator[str]:
+def _unheld(labels: Iterable[str], targets: Targets) -> list[str]:
     held = {label for labels in targets.values() for label in labels}
-    return (label for label in labels if label not in held)
+    return [label for label in labels if label not in held]
 
 
 def _by_layer(
     targets: Targets, sure: Targets, ranks: Mapping[int, Side], reference: Side, kind: str
 ) -> None:
     """Name a tensor after the innermost layer around it whose weights are known."""
-    layers: dict[tuple[int, Path], dict[Path, None]] = {}
+    layers, renumbered = _layers(sure, reference)
+    known = getattr(reference, kind)
+    for rank, side in ranks.items():
+        for label in (label for label in getattr(side, kind) if (rank, label) not in sure):
+            path = tuple(label.split("."))
+            depth = next((n for n in range(len(path))[::-1] if (rank, path[:n]) in layers), 0)
+            around = layers.get((rank, path[:depth]), {})
+            names = [name for layer in around if (name := ".".join(layer + path[depth:])) in known]
+            if not names and not depth and label in known:
+                names = [label]
+            # In a list that is numbered otherwise, a layer without weights has no known number.
+            lost = (rank, path[:depth]) in renumbered and path[depth].isdecimal()
+            targets[rank, label] = [] if lost else names
+
+
+def _layers(sure: Targets, reference: Side) -> tuple[dict[Layer, dict[Path, None]], set[Layer]]:
+    """The reference's names for each layer of a rank, and the lists that are numbered otherwise."""
+    layers: dict[Layer, dict[Path, None]] = {}
+    renumbered = set()
+    as_named = {label for (_, label), found in sure.items() if found == [label]}
     for (rank, label), found in sure.items():
-        for target in found:
+        # A second copy of a weight, such as a tied head, says nothing about its layer.
+        for target in (t for t in found if t not in as_named or label in reference.weights):
             ours, theirs = tuple(label.split(".")), tuple(target.split("."))
             while ours and theirs and ours[-1] == theirs[-1]:
                 ours, theirs = ours[:-1], theirs[:-1]
                 layers.setdefault((rank, ours), {})[theirs] = None
-    known = getattr(reference, kind)
-    for rank, side in ranks.items():
-        for label in getattr(side, kind):
-            if (rank, label) in sure:
-                continue
-            path = tuple(label.split("."))
-            depth = next((n for n in range(len(path))[::-1] if (rank, path[:n]) in layers), 0)
-            names = (
-                ".".join(layer + path[depth:]) for layer in layers.get((rank, path[:depth]), [()])
-            )
-            targets[rank, label] = [name for name in names if name in known]
-            if not targets[rank, label] and label in known and not depth:
-                targets[rank, label] = [label]
+            if ours and ours[-1].isdecimal():
+                renumbered.add((rank, ours[:-1]))
+                layers.setdefault((rank, ours[:-1]), {})
+    return layers, renumbered
 
 
 def _by_gradient(
@@ -175,11 +188,9 @@ def _in_order(
     ranks: Mapping[int, Side],
 ) -> None:
     """Pair what is left with the first equal weight that is free, in the nearest known layer."""
-    known = {label for found in sure.values() for label in found}
     constants: dict[object, list[str]] = {}
-    for label, tensor in reference.weights.items():
-        if label not in known or label in reference.gradients:
-            constants.setdefault(_constant(tensor), []).append(label)
+    for label in _unheld(reference.weights, targets):
+        constants.setdefault(_constant(reference.weights[label]), []).append(label)
     for rank, side in ranks.items():
         taken = {label for own in side.weights for label in targets.get((rank, own), ())}
         scopes = _scopes({own: sure[rank, own] for own in side.weights if (rank, own) in sure})

@@ -1,6 +1,5 @@
 """Line up two runs: which tensors of the ranks go with which of the reference, in what order."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -28,9 +27,11 @@ class Pairing:
     layout: LayoutFile
     references: Tensors  # in execution order, if `ordered`
     parsed: dict[str, Parsed]
-    calls: Counter[str]  # of each stem, in the reference
+    calls: dict[str, list[str]]  # the reference's names of each stem
     roles: dict[str, Role]
     held: dict[str, dict[Holder, Stored]]
+    shared: set[str]  # stems with a piece that stands for others too
+    skipped: dict[str, str]  # what a rank's file has and was not read -> why
     ordered: bool
     routes: dict[str, str]
     ignored: tuple[str, ...]
@@ -68,7 +69,7 @@ def pair(reference: TensorFile, ranks: RankFiles, layout: LayoutFile) -> Pairing
     matcher = _Matcher(references, parsed, own, names)
     if matcher.has_loose_ends():
         matcher.identify(roles)
-    held, unused = matcher.pieces()
+    held, shared, unused = matcher.pieces()
     by_name = any(name in references for tensors in own.values() for name in tensors)
     if len(held) < (1 if by_name else 2):  # a single pair of equal values may be chance
         raise DumpError(
@@ -80,13 +81,23 @@ def pair(reference: TensorFile, ranks: RankFiles, layout: LayoutFile) -> Pairing
     routes = dict(reference.routes)
     for rank, file in ranks.files.items():
         routes |= {names(rank, a)[0]: names(rank, b)[0] for a, b in file.routes.items()}
+    calls: dict[str, list[str]] = {}
+    for name in references:
+        calls.setdefault(parsed[name].stem, []).append(name)
     return Pairing(
         layout,
         references,
         parsed,
-        Counter(parsed[name].stem for name in references),
+        calls,
         roles,
         held,
+        shared,
+        {
+            name: why
+            for rank, file in ranks.files.items()
+            for theirs, why in file.skipped.items()
+            for name in names(rank, theirs)
+        },
         ordered,
         routes | layout.routes,
         tuple(ignored),
@@ -210,8 +221,9 @@ class _Matcher:
         ranks = {r: side(own, self._theirs[r], own_roles[r]) for r, own in self._own.items()}
         self._targets = identify(side(self._references, self._parsed, roles), ranks)
 
-    def pieces(self) -> tuple[dict[str, dict[Holder, Stored]], dict[str, None]]:
-        """The pieces of each stem of the reference, and the names that are pieces of none."""
+    def pieces(self) -> tuple[dict[str, dict[Holder, Stored]], set[str], dict[str, None]]:
+        """The pieces of each stem, the stems that share one, and the names that are of none."""
+        shared: set[str] = set()
         held: dict[str, dict[Holder, Stored]] = {}
         unused: dict[str, None] = {}
         for rank, tensors in self._theirs.items():
@@ -224,7 +236,8 @@ class _Matcher:
                     held.setdefault(stem, {})[holder] = self._own[rank][name]
                 if not stems:
                     unused[name] = None
-        return held, unused
+                shared.update(stems if len(stems) > 1 else ())
+        return held, shared, unused
 
     def renames(self) -> dict[str, str]:
         def found() -> Iterator[tuple[str, str]]:

@@ -17,7 +17,7 @@ from simmesh.compare.limits import Context
 from simmesh.compare.roles import OUTCOMES, Holder
 from simmesh.compare.tiling import Declared
 from simmesh.compare.verdict import by_shape, is_quiet, nearest
-from simmesh.dumps.claims import cut_checkpointed, on_mesh
+from simmesh.dumps.claims import claimed, cut_checkpointed
 from simmesh.dumps.pairing import Pairing
 from simmesh.formats.layout_file import lookup
 from simmesh.formats.stored import Array, LazyArrays, Stored
@@ -84,24 +84,25 @@ class Placer:
         enforced = bool(declared or pairing.checkpoint or (claim and not claim.mesh_shape))
         by_rank: Mapping[int, Array] = LazyArrays({h.rank: piece for h, piece in own.items()})
         if pairing.checkpoint:
-            by_rank, placements = cut_checkpointed(*own.values(), stored, self._mesh, declared)
-        else:
-            placements = declared or on_mesh(claim, self._mesh, stored)
-        evidence = Evidence(name, reference, by_rank, self._mesh, self._context)
-        plain = Placed()
-        if candidates := by_shape(evidence, placements):
-            suspects = nearest(evidence, candidates, inferred=None in placements)
-            shapes = {holder: piece.shape for holder, piece in own.items()}
-            tiling = None if pairing.checkpoint else suspects[0].tiling
-            plain = Placed(suspects, View(reference.shape, shapes, tiling))
-        return Case(name, evidence, pieces, placements, enforced, plain)
+            by_rank, declared = cut_checkpointed(*own.values(), stored, self._mesh, declared)
+        options = [(self._mesh, declared)] if declared else claimed(own, self._mesh, stored)
+        for mesh, placements in options:
+            evidence = Evidence(name, reference, by_rank, mesh, self._context)
+            if candidates := by_shape(evidence, placements):
+                suspects = nearest(evidence, candidates, inferred=None in placements)
+                shapes = {holder: piece.shape for holder, piece in own.items()}
+                view = View(
+                    reference.shape, shapes, None if pairing.checkpoint else suspects[0].tiling
+                )
+                return Case(name, evidence, pieces, placements, enforced, Placed(suspects, view))
+        return Case(name, evidence, pieces, placements, enforced, Placed())
 
     def _same_call(self, name: str, pieces: Mapping[Holder, Stored]) -> dict[Holder, Stored] | None:
         """One piece for each rank, if the ranks call the layer as often as the reference does."""
         parsed = self._pairing.parsed[name]
         own = {holder: piece for holder, piece in pieces.items() if holder.call == parsed.call}
         ranks = {holder.rank for holder in pieces}
-        alike = len(own) == len(ranks) == len(pieces) / self._pairing.calls[parsed.stem]
+        alike = len(own) == len(ranks) == len(pieces) / len(self._pairing.calls[parsed.stem])
         return own if alike and {holder.rank for holder in own} == ranks else None
 
     def place(self, case: Case) -> Placed:
@@ -129,16 +130,17 @@ class Placer:
         return case.evidence.subject.role in ("input", "parameter", "buffer")
 
     def _pool(self, case: Case) -> int | None:
-        """The reference's call, if it has several."""
+        """The reference's call, if some of the ranks' calls may be of another call or layer."""
         parsed = self._pairing.parsed[case.name]
-        return parsed.call if self._pairing.calls[parsed.stem] > 1 else None
+        shared = parsed.stem in self._pairing.shared and any(h.call > 1 for h in case.pieces)
+        return parsed.call if shared or len(self._pairing.calls[parsed.stem]) > 1 else None
 
     def _as_before(self, case: Case) -> Iterator[Placed]:
-        claimed = case.declared is not None and set(case.declared) != {None}
+        disputed = case.declared is not None and set(case.declared) != {None}
         for placed in self.aligner.as_before(case.evidence, case.pieces, self._pool(case)):
             assert placed.view
             # Where the stack says otherwise, the values alone speak for this view.
-            yield replace(placed, view=replace(placed.view, searched=True)) if claimed else placed
+            yield replace(placed, view=replace(placed.view, searched=True)) if disputed else placed
 
     def _is_worth_a_search(self, case: Case, best: Placed) -> bool:
         if best.within_reach:  # but a copy has no rounding: its values may only be alike
@@ -180,7 +182,7 @@ class Placer:
         self.views[name] = view
         if view.tiling is None and view.arrangement is not None:
             self.by_value = True
-        if self._pairing.calls[(parsed := self._pairing.parsed[name]).stem] > 1:
+        if len(self._pairing.calls[(parsed := self._pairing.parsed[name]).stem]) > 1:
             self.aligner.remember_calls(parsed.call, view.shapes)
 
 

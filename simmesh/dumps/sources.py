@@ -10,6 +10,7 @@ import numpy as np
 
 from simmesh.compare.finding import listing
 from simmesh.formats import DumpError, RankFiles, TensorFile, read_ranks, read_tensors
+from simmesh.formats.dtensor import with_whole_norms
 from simmesh.formats.stored import in_memory
 from simmesh.layout import ProcessMesh
 
@@ -69,12 +70,11 @@ def open_ranks(ranks: Ranks, mesh: ProcessMesh, reference: Run, widen: bool) -> 
         raise DumpError(f"the mesh is {mesh}, and has no place for {listing('rank', surplus)}")
     if all(result is reference for result in ranks.values()):
         raise _itself("the reference")
-    return RankFiles(
-        {
-            int(rank): open_run({} if result is None else result, f"rank {rank}'s result", widen)
-            for rank, result in sorted(ranks.items(), key=lambda entry: entry[0])
-        }
-    )
+    files = {
+        int(rank): open_run({} if result is None else result, f"rank {rank}'s result", widen)
+        for rank, result in sorted(ranks.items(), key=lambda entry: entry[0])
+    }
+    return RankFiles(with_whole_norms(files))
 
 
 def _same_file(one: Path, other: Path) -> bool:

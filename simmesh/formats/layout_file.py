@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from simmesh.formats import DumpError
 from simmesh.formats.layout_pieces import Form, read_form
+from simmesh.formats.limits import parse_toml
 from simmesh.formats.precision import precision_of
 from simmesh.layout import Placement, ProcessMesh, as_placements
 
@@ -65,8 +66,6 @@ def _is_glob(pattern: str) -> bool:
 
 
 def read_layout_file(path: str | os.PathLike[str]) -> LayoutFile:
-    import tomllib
-
     path = Path(path)
     if not path.is_file():
         raise DumpError(f"{path}: no such layout file")
@@ -74,8 +73,8 @@ def read_layout_file(path: str | os.PathLike[str]) -> LayoutFile:
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         # splitlines takes every system's line ends; editors and chats add no-break spaces.
-        document = tomllib.loads("\n".join(text.replace("\xa0", " ").splitlines()))
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        document = parse_toml("\n".join(text.replace("\xa0", " ").splitlines()))
+    except ValueError as error:
         raise DumpError(
             f"{path}: not a TOML file in UTF-8: {error}. Lines look like "
             'mesh = "dp=2,tp=3" and, under [placements], "layers.*.out" = "S0,R".'

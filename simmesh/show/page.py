@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from simmesh.compare.finding import Finding, listing
+from simmesh.compare.finding import Finding
 from simmesh.dumps.run_report import RunReport
 from simmesh.formats import write_output
 from simmesh.layout import ProcessMesh

@@ -72,7 +72,8 @@ class Aligner:
         if call is None and (flat := end_to_end(shape, pieces)):
             yield _under(flat, evidence, pieces)
         self.grids  # noqa: B018
-        for slots in [None] if call is None else list(self._calls.get(call, ()))[::-1][:_MEASURED]:
+        known = list(self._calls.get(call or 0, ()))[::-1][:_MEASURED]
+        for slots in (*known, None):
             own = {h: piece for h, piece in pieces.items() if slots is None or _slot(h) in slots}
             grids = list(self._cuts.candidates(shape, shapes_of(own))) if own else []
             arranged = ((g, g.arrangement()) for g in _ranked(grids, evidence.reference, own))
@@ -86,6 +87,9 @@ class Aligner:
         placed = Placed()
         for found in by_value(evidence, pieces):
             located = found.located()
+            if pooled:  # another call may have some equal rows, such as one token's embedding
+                whole = located.without(located.left_over())
+                found = located = whole if whole.copies().all() else located
             cause = fault(found, evidence, pieces, pooled)
             if cause is None and (not tiled or pooled or len(located.patches) == len(pieces)):
                 return _under(located, evidence, pieces, searched=True)

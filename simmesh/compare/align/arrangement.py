@@ -1,7 +1,7 @@
 """An index map: where all the pieces of one tensor lie in the reference."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -52,7 +52,11 @@ class Arrangement:
 
     def located(self) -> "Arrangement":
         """Without the pieces that have nothing of the reference."""
-        patches = {holder: found for holder, found in self.patches.items() if found}
+        return self.without([holder for holder, found in self.patches.items() if not found])
+
+    def without(self, holders: Iterable[Holder]) -> "Arrangement":
+        dropped = set(holders)
+        patches = {h: found for h, found in self.patches.items() if h not in dropped}
         return Arrangement(self.shape, {holder: self.shapes[holder] for holder in patches}, patches)
 
     def copies(self) -> Array:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from simmesh.compare.align.locate import spelled_out
 from simmesh.layout import ProcessMesh
 
 _MOST_RANGES = 4
+_BY_PARTS = "cut part by part"
 
 
 def ranges(indices: Iterable[int]) -> str:
@@ -25,27 +27,38 @@ def ranges(indices: Iterable[int]) -> str:
     return ", ".join(shown) + ", ..." * (len(runs) > _MOST_RANGES)
 
 
-def describe(arrangement: Arrangement, mesh: ProcessMesh, tokens: bool) -> str:
-    """What a stack did to get these pieces. With `tokens`, the rows are tokens."""
-    arrangement, found = arrangement.located(), []
+class Description(NamedTuple):
+    words: str
+    usual: bool  # a scheme that stacks use on purpose, and that a slip does not make
+
+
+def describe(
+    arrangement: Arrangement, mesh: ProcessMesh, tokens: bool, pooled: bool
+) -> Description:
+    """What a stack did to get these pieces.
+
+    tokens: the rows are tokens. pooled: the reference is itself one of several calls.
+    """
+    arrangement, usual, odd = arrangement.located(), [], []
     patches, holders = [patch for _, patch in arrangement], arrangement.patches
-    if (most := max(Counter((h.rank, h.label) for h in holders).values(), default=0)) > 1:
-        found.append(f"in {most} micro-batches")
+    if pooled or max(Counter((h.rank, h.label) for h in holders).values(), default=0) > 1:
+        usual.append("in micro-batches")
     if (most := max(Counter((h.rank, h.call) for h in holders).values(), default=0)) > 1:
-        found.append(f"in {most} tensors on a rank")
+        usual.append(f"in {most} tensors on a rank")
     if any(patch.transposed for patch in patches):
-        found.append("transposed")
+        odd.append("transposed")
     if any(map(arrangement.is_sequence_first, holders)):
-        found.append("sequence-first" if tokens else "with the first two axes swapped")
-    if any(patch.span for patch in patches) and len(arrangement.shape) > 1:
-        found.append("in flat shards")
+        usual.append("sequence-first" if tokens else "with the first two axes swapped")
+    if any(patch.span or patch.picks is not None for patch in patches):
+        usual += ["in flat shards"] * (len(arrangement.shape) > 1)
     elif arrangement.is_shuffled():
-        found.append("with the rows or columns in another order")
+        odd.append("with the rows or columns in another order")
     elif order := _order(arrangement, mesh, tokens):
-        found.append(order)
-    if arrangement.left_over():
-        found.append("fused with other values or padded")
-    return ", ".join(found) or "in plain shards that the mesh does not give"
+        (odd if order.startswith(_BY_PARTS) else usual).append(order)
+    if arrangement.left_over() and not pooled:
+        odd.append("fused with other values or padded")
+    words = ", ".join(usual + odd) or "in plain shards that the mesh does not give"
+    return Description(words, bool(usual) and not odd)
 
 
 def _order(arrangement: Arrangement, mesh: ProcessMesh, tokens: bool) -> str:
@@ -54,7 +67,7 @@ def _order(arrangement: Arrangement, mesh: ProcessMesh, tokens: bool) -> str:
         sets = {rank: indices for (rank, along), indices in held.items() if along == axis}
         if kind := _pattern(sorted(set(sets.values()), key=min), length):
             over = " x ".join(_dims_that_tell_apart(sets, mesh))
-            if tokens and axis < len(shape) - 1:
+            if tokens and axis < 2:
                 return f"with the tokens {kind}{f' over {over}' * bool(over)}"
             return f"{kind} along axis {axis}{f' over {over}' * bool(over)}"
     copies = Counter(tuple(map(identity, patch.axes)) for _, patch in arrangement)
@@ -93,7 +106,7 @@ def _pattern(sets: list[frozenset[int]], length: int) -> str:
         pairs = [{*chunks[n], *chunks[-1 - n]} for n in range(parts)]
         if all(any(each <= pair for pair in pairs) for each in sets):
             return "in zigzag order"
-    return "cut part by part"
+    return _BY_PARTS
 
 
 def _dims_that_tell_apart(sets: dict[int, frozenset[int]], mesh: ProcessMesh) -> list[str]:
