@@ -44,7 +44,7 @@ class Routing(Drawable):
         return cls(
             experts.reshape(shape),
             before.reshape(shape),
-            weights.numpy().reshape(shape),
+            weights.value.numpy().reshape(shape),
             counts,
             owners,
         )
