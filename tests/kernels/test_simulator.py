@@ -24,6 +24,7 @@ from tests.tensor.test_reshard import chains
 FEW = settings(max_examples=settings().max_examples // 10)
 
 
+@pytest.mark.one_process  # the reshards and layers below take blocks across processes
 @pytest.mark.parametrize("name", OP_CASES)
 @FEW
 @given(data=st.data())
