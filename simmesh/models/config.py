@@ -103,6 +103,10 @@ class LlamaConfig:
             raise ValueError(f"partial_rotary_factor is {self.partial_rotary_factor}, not a share")
         if self.sliding_window is not None and self.sliding_window < 1:
             raise ValueError(f"sliding_window is {self.sliding_window}, but must be 1 or more")
+        if not -self.vocab_size <= (self.pad_token_id or 0) < self.vocab_size:
+            raise ValueError(
+                f"pad_token_id is {self.pad_token_id}, but vocab_size is only {self.vocab_size}"
+            )
         check_scaling(self.rope_theta, self.rope_scaling)
         if self.moe_layers:
             self._check_experts()

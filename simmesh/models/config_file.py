@@ -6,10 +6,11 @@ import json
 import math
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from simmesh.models.config import LlamaConfig
-from simmesh.models.families import COMMON, FAMILIES, Family, Keys, Options
+from simmesh.models.families import COMMON, FAMILIES, Family, Options
 
 SIZES = (
     "vocab_size",
@@ -105,7 +106,7 @@ def _interpreted(given: dict[str, Any], dtype: str) -> ConfigFile:
             raise ValueError(f"{first} is {written[first]!r}, but {name}, its alias, is {value!r}")
         values[key] = _checked(name, key, value, defaults[key])
     options = {f.name: values[f.name] for f in fields(LlamaConfig) if f.name in values}
-    options |= family.options(Keys(**values))
+    options |= family.options(SimpleNamespace(**values))
     if scaling:
         options["rope_scaling"] = _with_context(scaling, given, values["max_position_embeddings"])
     known = {*values, *family.aliases, *family.only, *NEUTRAL, *INERT, *_ROPE, *_ABOUT_THE_FOLDER}
@@ -159,7 +160,7 @@ def _checked(name: str, key: str, value: Any, default: Any) -> Any:
     """A value of the same kind as its default. `name` is the key as the file spells it."""
     if value is None and key in _NULLABLE:
         return None
-    kind = _NULLABLE.get(key, type(default))
+    kind: Any = _NULLABLE.get(key, type(default))
     least, most = _LEAST.get(key, 1), _MOST.get(key, 2**40)
     if kind is bool and value in (None, False, True):
         return bool(value)

@@ -54,6 +54,11 @@ class CausalLMLoss:
     micro-batches' losses. Give `tokens` as the `loss`, and `routers` as the `batch_loss`.
     """
 
+    _tallies: list[Tally]
+    _sums: list[Tensor]  # losses that are means over rows, times their rows
+    _rows: int
+    _last: Tensor | None
+
     def __init__(self) -> None:
         self._forget()
 
@@ -82,7 +87,4 @@ class CausalLMLoss:
         return sent_to(last, total(terms)).astype(last.dtype)
 
     def _forget(self) -> None:
-        self._tallies: list[Tally] = []
-        self._sums: list[Tensor] = []  # losses that are means over rows, times their rows
-        self._rows = 0
-        self._last: Tensor | None = None
+        self._tallies, self._sums, self._rows, self._last = [], [], 0, None

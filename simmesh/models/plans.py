@@ -41,6 +41,7 @@ def llama_config(
         plan.setdefault(key, []).append(style)
 
     if "ep" in dims and (sparse := model.config.moe_layers):
+        _check_experts(model.config.num_local_experts, mesh.get_dim_size("ep"))
         add(rf"model\.layers\.({'|'.join(map(str, sparse))})\.mlp", ExpertParallel())
     if "cp" in dims:
         add("model.embed_tokens", PrepareLayerInput(_split_context))
@@ -77,6 +78,15 @@ def _check_dims(mesh: ProcessMesh, needed: dict[str, bool]) -> None:
         if wanted and dim not in dims:
             what = "a sharded optimizer" if dim == "dp" else "sequence parallelism"
             raise LayoutError(f"{what} needs a dim named {dim}, which the mesh {mesh} lacks")
+
+
+def _check_experts(n_expert: int, owners: int) -> None:
+    if n_expert % owners:
+        sizes = [n for n in range(1, n_expert + 1) if n_expert % n == 0]
+        raise LayoutError(
+            f"the model has {n_expert} experts, which do not divide over ep={owners}: "
+            f"sizes that would are {sizes}"
+        )
 
 
 def _split_context(process_mesh: ProcessMesh) -> Callable[..., Tensor]:

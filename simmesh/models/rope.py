@@ -40,8 +40,10 @@ def check_scaling(theta: float, scaling: Scaling | None) -> None:
         value, required = scaling.get(key), key in _REQUIRED[kind]
         if key not in ("rope_type", *_REQUIRED["llama3"], *_OPTIONAL):
             raise ValueError(f"the rope scaling has {key}={value!r}, which is not implemented")
+        if key == "rope_type" or (value is None and not required):
+            continue
         is_number = isinstance(value, int | float) and 0 <= value < math.inf
-        if key != "rope_type" and not (is_number and value if required else is_number or not value):
+        if not is_number or (required and not value):
             raise ValueError(f"{kind} rope scaling needs {key} as a positive number, not {value!r}")
     if kind == "llama3" and scaling["high_freq_factor"] <= scaling["low_freq_factor"]:
         raise ValueError("llama3 rope scaling needs a high_freq_factor above its low_freq_factor")

@@ -148,6 +148,8 @@ YARN = {"rope_type": "yarn", "factor": 2}
         ("mixtral", {"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
         ("mixtral", {"rope_scaling": YARN | {"attn_factor": 0.9}}, "attn_factor=0.9"),
         ("mixtral", {"rope_scaling": YARN | {"mscale": "1"}}, "needs mscale as a"),
+        ("mixtral", {"rope_scaling": YARN | {"attention_factor": []}}, "needs attention_factor as"),
+        ("mixtral", {"pad_token_id": 10**6}, "pad_token_id is 1000000"),
         ("mixtral", {"rope_scaling": {"factor": 2}}, "names no rope_type"),
         ("mixtral", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("mixtral", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
@@ -215,7 +217,7 @@ def test_deepseek_v3_is_too_large_until_it_is_shrunk(tmp_path, capsys):
     assert main(["verify", str(DEEPSEEK)]) == 2
     assert "671,025,397,760 weights" in capsys.readouterr().err
     assert main(["verify", str(DEEPSEEK), "--shrink", "--mesh", "ep=3"]) == 2
-    assert "256 layers, which do not divide over ep=3" in capsys.readouterr().err
+    assert "256 experts, which do not divide over ep=3" in capsys.readouterr().err
     # With fewer experts for speed: tests/stacks/test_shrunk.py runs the whole config.
     keys = json.loads((DEEPSEEK / "config.json").read_text()) | {"n_routed_experts": 16}
     (tmp_path / "config.json").write_text(json.dumps(keys))
