@@ -3,6 +3,7 @@
 import compileall
 import os
 import resource
+import socket
 import statistics
 import subprocess
 import sys
@@ -14,11 +15,13 @@ import numpy as np
 import simmesh as sm
 
 HERE = Path(__file__).parent
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=4", "--master-addr=127.0.0.1"]
-COMMANDS = {
-    "simmesh": [HERE.parents[1] / "examples" / "ranks" / "tensor_parallel.py"],
-    "torchrun": [*TORCHRUN, HERE / "with_torchrun.py"],
-}
+EXAMPLE = HERE.parents[1] / "examples" / "ranks" / "tensor_parallel.py"
+
+
+def torchrun():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        where = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    return ["-m", "torch.distributed.run", "--nproc-per-node=4", *where, HERE / "with_torchrun.py"]
 
 
 def seconds(arguments):
@@ -35,7 +38,7 @@ def seconds(arguments):
 
 def start_to_verdict():
     compileall.compile_dir(Path(sm.__file__).parent, quiet=1)
-    runs = [[seconds(command) for command in COMMANDS.values()] for _ in range(5)]  # by turns
+    runs = [[seconds([EXAMPLE]), seconds(torchrun())] for _ in range(5)]  # by turns
     for unit, (ours, theirs) in zip(("wall", "CPU"), np.median(runs, axis=0).T, strict=True):
         print(
             f"start to verdict, {unit} s: {ours:.2f}; torchrun {theirs:.1f} ({theirs / ours:.0f}x)"
