@@ -7,6 +7,7 @@ which process holds a rank, so neither do the results, the trace or the errors.
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable
 from operator import itemgetter
 from typing import Any, NoReturn
@@ -21,6 +22,8 @@ from simmesh.dist.steps import Failed, Meeting, Step
 from simmesh.dist.timeline import Timeline
 from simmesh.layout import ProcessMesh
 from simmesh.tensor.tensor import Tensor
+
+_OBJECTS_A_RANK = 100
 
 
 class Program:
@@ -40,6 +43,10 @@ class Program:
     def run(self) -> list[Any]:
         """The results of this process's ranks, in order of position."""
         courier, ready = Courier(self.mesh, self.ranks), list(self.ranks)
+        # A round makes objects for every rank. To look for garbage after a fixed number of them
+        # would go through all the waiting ranks again and again.
+        usual = gc.get_threshold()
+        gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_A_RANK * len(self.ranks)))
         try:
             while meetings := self._match(self._advance(ready)):
                 met = courier.deliver(meetings)
@@ -47,6 +54,7 @@ class Program:
             if self.board.waits or any(self.board.unmet_messages()):
                 raise deadlock.stuck(self.name, self.board, self.timeline)
         finally:
+            gc.set_threshold(*usual)
             for rank in self.ranks.values():
                 rank.stop()
         return [rank.result for rank in self.ranks.values()]
