@@ -134,6 +134,29 @@ def test_shift_and_all_to_all_have_the_true_gradients():
         np.testing.assert_allclose((found[rank][1].numpy() * direction).sum(), expected, rtol=1e-6)
 
 
+def test_a_backward_pass_may_recompute_a_collective():
+    class Checkpoint(sm.PyLayer):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return dist.shift(x * x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            x = sm.to_tensor(ctx.saved_tensor()[0].numpy(), requires_grad=True)
+            with sm.enable_grad():
+                dist.shift(x * x).backward(grad)
+            return x.grad
+
+    def program():
+        x = sm.to_tensor(X, requires_grad=True)
+        (Checkpoint.apply(x) * dist.get_rank()).sum().backward()
+        return x.grad.numpy()
+
+    for rank, grad in sm.spawn(program, "x=3").items():
+        np.testing.assert_array_equal(grad, 2 * X * ((rank + 1) % 3))
+
+
 def test_a_model_from_outside_is_copied_or_used_by_one_rank():
     layers = [sm.nn.Linear(3, 1, dtype="float64") for _ in range(8)]
 
