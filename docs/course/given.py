@@ -1,6 +1,5 @@
 """The models that exercises 5 and 10 are about. There is nothing to change here."""
 
-
 import simmesh as sm
 
 

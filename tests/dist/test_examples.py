@@ -83,6 +83,7 @@ BUGS = {
 }
 
 
+@pytest.mark.one_process
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_classic_bug_is_found_where_it_starts(bug):
     *change, tensor = BUGS[bug]
@@ -98,6 +99,7 @@ def test_the_classic_bug_is_found_where_it_starts(bug):
         ("every rank adds the bias", "addend_repeated"),
     ],
 )
+@pytest.mark.one_process
 def test_megatrons_bugs_are_named(bug, cause):
     assert checked(changed(*BUGS[bug][:3])).first.cause == cause
 
