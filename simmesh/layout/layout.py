@@ -47,7 +47,7 @@ class Layout:
 
     @classmethod
     def replicated(cls, mesh: ProcessMesh, shape: Iterable[int]) -> Layout:
-        return cls(mesh, (R,) * mesh.ndim, shape)
+        return _replicated(mesh, mesh.dim_names, tuple(shape))
 
     @classmethod
     def from_local_shapes(
@@ -131,8 +131,7 @@ class Layout:
         """This layout with Replicate in place of every Partial."""
         if Partial not in map(type, self.placements):
             return self
-        whole = [R if isinstance(p, Partial) else p for p in self.placements]
-        return Layout(self.mesh, whole, self.shape)
+        return _reduced(self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self._key == other._key
@@ -147,6 +146,18 @@ class Layout:
     def __repr__(self) -> str:
         where = f"{self._key[1]} on {self.mesh}" if self.mesh.ndim else "on no mesh"
         return f"{self.shape} {where}"
+
+
+@lru_cache(maxsize=1024)
+def _replicated(mesh: ProcessMesh, names: tuple[str, ...], shape: Shape) -> Layout:
+    """Equal meshes may have other names, so those are part of the key."""
+    return Layout(mesh, (R,) * mesh.ndim, shape)
+
+
+@lru_cache(maxsize=1024)
+def _reduced(layout: Layout) -> Layout:
+    whole = [R if isinstance(p, Partial) else p for p in layout.placements]
+    return Layout(layout.mesh, whole, layout.shape)
 
 
 def placements_of(

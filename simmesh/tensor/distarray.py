@@ -24,7 +24,10 @@ class DistArray:
     @classmethod
     def without_mesh(cls, array: Array) -> DistArray:
         """Wrap an array that every process has, and that nobody will write to."""
-        layout, blocks = Layout(NO_MESH, (), array.shape), Blocks(spread(NO_MESH, 0), [array])
+        layout, blocks = (
+            Layout.replicated(NO_MESH, array.shape),
+            Blocks(spread(NO_MESH, 0), [array]),
+        )
         return cls(layout, array.dtype, blocks, is_on_gpu(array))
 
     @classmethod
