@@ -85,6 +85,10 @@ def of_file(rng, data):
     if data[5:9] == b"\0\0\0{":
         end = 8 + int.from_bytes(data[:8], "little")
         return safetensors_file(json.dumps(of_json(rng, json.loads(data[8:end]))), data[end:])
+    if data.startswith(b"{") and b"}\n{" in data:  # JSON lines
+        lines = data.splitlines()
+        at = rng.randrange(len(lines))
+        return b"\n".join([*lines[:at], of_file(rng, lines[at]), *lines[at + 1 :], b""])
     if data.startswith(b"{"):
         return json.dumps(of_json(rng, json.loads(data))).encode()
     if re.match(rb"\x80[\2-\5].*\.", data, re.DOTALL):

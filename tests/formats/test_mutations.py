@@ -66,10 +66,10 @@ def assert_answered(*arguments):
 
 
 @cache
-def assert_passes(*arguments):
+def assert_judged(*arguments, expected=0):
     """Were the sound input refused, every spoiled one would be too, and prove nothing."""
     status, out, err = command(*arguments)
-    assert status == 0, out + err
+    assert status == expected, out + err
 
 
 @contextmanager
@@ -115,7 +115,7 @@ def test_a_tensor_file(folder, name, rng):
     reference, rank = (shutil.copy(folder / name, ranks / f"{s}.{name}") for s in ("one", "rank0"))
     arguments = ("check", reference, ranks, "--mesh", "dp=1")
     if name != "dtensor_rank1.pt":  # which is of a larger mesh
-        assert_passes(*arguments)
+        assert_judged(*arguments)
     with spoiled(rng, rank):
         if rng.random() < 0.5:
             shutil.copy(rank, reference)
@@ -130,8 +130,22 @@ def test_a_checkpoint(folder, name, rng):
     reference = {"deepspeed": "deepspeed.npz", "dtensors": "dtensors/rank1.pt"}.get(name, name)
     arguments = ("check", FORMATS / reference, folder / name, "--mesh", "dp=2")
     if name != "dtensors":  # which has no reference
-        assert_passes(*arguments)
+        assert_judged(*arguments)
     with spoiled(rng, file):
+        assert_answered(*arguments)
+
+
+@pytest.fixture(scope="module")
+def recordings(tmp_path_factory):
+    return shutil.copytree(ROOT / "golden/recordings/v1", tmp_path_factory.mktemp("record") / "v1")
+
+
+@mutations
+def test_a_recording(recordings, rng):
+    files = sorted(recordings.glob("*/*"))
+    arguments = ("check", recordings / "reference", recordings / "parallel")
+    assert_judged(*arguments, expected=1)  # the parallel run has a bug
+    with spoiled(rng, rng.choice([*files, *(f for f in files * 4 if f.suffix == ".jsonl")])):
         assert_answered(*arguments)
 
 
@@ -193,7 +207,7 @@ def laid_out(tmp_path_factory):
 def test_a_layout_file(laid_out, rng):
     layout = laid_out / "layout.toml"
     arguments = ("check", laid_out / "reference.safetensors", laid_out, "--layout", layout)
-    assert_passes(*arguments)
+    assert_judged(*arguments)
     with spoiled(rng, layout, mutating.of_toml):
         assert_answered(*arguments)
 
@@ -224,7 +238,7 @@ def test_conformance_vectors_and_answers(folder, kind, rng):
     paths, at = [folder / "vectors.json", folder / "answers.json"], rng.randrange(2)
     for path, content in zip(paths, vectors(kind), strict=True):
         path.write_text(json.dumps(content))
-    assert_passes("golden", "grade", *paths, "--only", kind)
+    assert_judged("golden", "grade", *paths, "--only", kind)
     with spoiled(rng, paths[at]):
         assert_answered("golden", "grade", *paths)
 

@@ -39,7 +39,7 @@ def assert_judged(ranks, expected, mesh, folder):
     assert sm.check(expected, ranks, mesh).ok
     for name, array in arrays.items():
         np.savez(folder / "wrong.npz", **arrays | {name: array + 1})
-        assert sm.check(folder / "wrong.npz", ranks, mesh).first.name == name
+        assert sm.check(folder / "wrong.npz", ranks, mesh, precision="fp32").first.name == name
 
 
 @pytest.mark.parametrize(
