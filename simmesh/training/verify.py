@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice, zip_longest
 
@@ -86,7 +87,7 @@ def verify(
                 break
         return both.report
 
-    with together("sm.verify"):
+    with together("sm.verify"), _rare_collections():
         if device == "cuda":
             require_gpu()
         report = None
@@ -102,6 +103,17 @@ def verify(
         if report.ok:
             require_a_real_match(report)
     return report
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Python's collector would spend a quarter of the time on deep tapes, which have no cycles."""
+    first, *later = gc.get_threshold()
+    gc.set_threshold(first and max(first, 20_000), *later)
+    try:
+        yield
+    finally:
+        gc.set_threshold(first, *later)
 
 
 def _unplanned(build: Build, mesh: ProcessMesh) -> Scenario:
