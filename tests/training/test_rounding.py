@@ -9,6 +9,8 @@ import simmesh as sm
 from simmesh import nn
 from tests.training.scenarios import WIDTH, Function, job, megatron, mlp, mse, normal
 
+pytestmark = pytest.mark.one_process
+
 CHOICES = {
     "relu": lambda x: sm.relu(x),
     "abs": lambda x: abs(x),

@@ -6,11 +6,16 @@ import simmesh as sm
 from benchmarks.verify_verdicts import PRECISIONS, report_on
 from tests.training.scenarios import CASES, build_of
 
+# These replay something that not every process holds, so they run under mpirun too.
+SPREAD_OUT = ("own_gate", "choice_in_numpy", "rank_collectives", "running_mean", "master_weights")
+RUNS = [
+    pytest.param(name, dtype, marks=() if is_spread else pytest.mark.one_process)
+    for name in CASES
+    for dtype, is_spread in (("float32", False), ("bfloat16", name in SPREAD_OUT))
+]
 
-@pytest.mark.parametrize(
-    "dtype", [pytest.param("float32", marks=pytest.mark.one_process), "bfloat16"]
-)
-@pytest.mark.parametrize("name", CASES)
+
+@pytest.mark.parametrize(("name", "dtype"), RUNS)
 def test_a_users_scenario(name, dtype):
     scenario, mesh, first = CASES[name]
     right = sm.verify(build_of(scenario), mesh, dtype=dtype)
