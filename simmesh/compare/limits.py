@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from simmesh.compare.catalogue import Catalogue
 from simmesh.compare.measure import Errors, Yardstick, median
-from simmesh.compare.roles import GRADIENTS, role_by_name
+from simmesh.compare.roles import GRADIENTS, WEIGHTS, role_by_name
 from simmesh.formats.precision import Precision, is_exact, lowest, precision_of
 from simmesh.formats.stored import Array, Role, headers
 
@@ -163,8 +163,12 @@ class Context:
             return Limits(whole, JUMP**2 * whole), Limits(whole, JUMP**2 * whole)
         if subject.twin is not None:
             match = _by_twin(subject)
-            kinks = self._kinks(subject, self._few_switched)
+            # In bf16 so many ReLUs switch that the twin has its share of them.
+            many = subject.precision.eps > precision_of("float16").eps
+            kinks = 0.0 if many else self._kinks(subject, self._few_switched)
             return match, Limits(kinks, math.inf) if kinks > match.whole else match
+        if subject.role in ("input", *WEIGHTS):  # copies, which no layer's rounding has reached
+            return Limits(unit, 2 * unit), Limits(unit, 2 * unit)
         whole = max(subject.precision.unit, JUMP * self._upstream(subject))
         if not subject.forward:
             whole = max(whole, self._kinks(subject, self._switched))

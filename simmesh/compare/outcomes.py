@@ -63,14 +63,19 @@ class _Ahead:
 def decide(entries: Sequence[Entry]) -> list[Finding]:
     """The findings, with a mismatch for each doubt that nothing clears and that explains one."""
     ahead, uses = _look_ahead(entries), _first_uses(entries)
+    at_fault = [e.computed and _is_to_blame(e, ahead[n + 1]) for n, e in enumerate(entries)]
+    troubles = (n for n, entry in enumerate(entries) if at_fault[n] or not entry.finding.ok)
+    trouble = next(troubles, len(entries))
     findings, blamed = [], set()
     for place, entry in enumerate(entries):
-        name, next_up = entry.finding.name, ahead[place + 1]
-        # A wrong weight or input did not come from anything, and explains all that follows.
-        explained = next_up.failure and not next_up.failure.computed
-        if not entry.computed:
-            next_up = ahead[max(uses.get(name.rpartition(".")[0], 0), place + 1)]
-        if entry.follows & blamed or (not explained and _is_to_blame(entry, next_up)):
+        layer = name = entry.finding.name
+        while layer and layer not in uses:
+            layer = layer.rpartition(".")[0]
+        used = max(uses.get(layer, 0), place + 1)
+        # A weight is not to blame for what went wrong before it was used.
+        if not entry.computed and not place < trouble < used:
+            at_fault[place] = _is_to_blame(entry, ahead[used])
+        if at_fault[place] or entry.follows & blamed:
             blamed.add(name)
         findings.append(entry.mismatch() if entry.mismatch and name in blamed else entry.finding)
     return findings
@@ -84,7 +89,8 @@ def _is_to_blame(entry: Entry, ahead: _Ahead) -> bool:
     if ahead.outcomes or ahead.failure is None:
         return not (ahead.outcomes or cleared or doubt is Doubt.STRAY)
     failure = ahead.failure.finding
-    vague = failure.cause in _VAGUE and not entry.innocent
+    # A wrong weight or input did not come from anything.
+    vague = failure.cause in _VAGUE and ahead.failure.computed and not entry.innocent
     if doubt is Doubt.STRAY:
         return vague and failure.role not in OUTCOMES
     if doubt is Doubt.UNEVEN:
@@ -111,7 +117,8 @@ def _look_ahead(entries: Sequence[Entry]) -> list[_Ahead]:
             if sound and finding.matches:
                 now = _Ahead(now.failure, now.values, now.order, True)
         elif entry.computed and (entry.innocent or entry.doubt not in _DIFFERENT):
-            placed = entry.doubt is None and not entry.single and not entry.follows & reordered
+            usual = entry.doubt is None or (entry.doubt is Doubt.ARRANGED and entry.innocent)
+            placed = usual and not entry.single and not entry.follows & reordered
             now = _Ahead(now.failure, True, now.order or placed, now.outcomes)
         found.append(now)
     return found[::-1]

@@ -10,7 +10,7 @@ from simmesh.compare.measure import Copy, block_of
 from simmesh.compare.roles import Holder
 from simmesh.compare.tiling import Tile
 
-_BOOKKEEPING = 1 / 8  # of its integers, at least so many differ if a rank counts for itself
+_WIDESPREAD = 1 / 8  # so much of a tensor differs, at least, if each rank works it out for itself
 
 
 def is_share(values: Mapping[Holder, float], total: float, counts: int, limit: float) -> bool:
@@ -34,11 +34,15 @@ def follows_the_tokens(
 def is_own(suspect: Suspect, cause: str | None) -> bool:
     """Whether no copy is meant to be the whole: they are terms, or differ and none is right."""
     errors = suspect.errors
-    if cause == "unreduced" or (suspect.evidence.stick.exact and errors.whole >= _BOOKKEEPING):
+    if cause == "unreduced" or (suspect.evidence.stick.exact and errors.whole >= _WIDESPREAD):
         return True
     if cause not in ("replicas_differ", "unexplained") or errors.replicas_agree:
         return False
-    return min(errors.by_rank.values()) > suspect.match.whole
+    if min(errors.by_rank.values()) <= suspect.match.whole:
+        return False
+    block = max(suspect.tiling.blocks, key=lambda block: len(block.copies))
+    first, *others = (suspect.evidence.copy(suspect.tiling, keys).values for keys in block.copies)
+    return any((first != other).mean() >= _WIDESPREAD for other in others)
 
 
 def is_rescaled(suspect: Suspect) -> bool:

@@ -1,9 +1,12 @@
 """Go through a reference's tensors in order, and then let what followed decide on the doubtful."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +23,10 @@ from simmesh.formats.layout_file import lookup
 from simmesh.formats.precision import is_exact
 from simmesh.formats.stored import Stored
 
+if TYPE_CHECKING:  # a dump that matches as it is needs neither
+    from simmesh.dumps.doubts import Doubts
+    from simmesh.dumps.flips import Flips
+
 
 class Comparison:
     """`add` each name in execution order, with NumPy's warnings off, and then `conclude`."""
@@ -35,13 +42,13 @@ class Comparison:
         self.saw_a_number = False
 
     @cached_property
-    def _doubts(self):  # type: ignore[no-untyped-def]
+    def _doubts(self) -> Doubts:
         from simmesh.dumps.doubts import Doubts
 
         return Doubts(self._pairing, self._context, self._placer, self._entries)
 
     @cached_property
-    def _flips(self):  # type: ignore[no-untyped-def]
+    def _flips(self) -> Flips:
         from simmesh.dumps.flips import Flips
 
         return Flips(self._pairing, self._context, self._suspect)
@@ -136,8 +143,8 @@ class Comparison:
             return entry
         finding = judge(placed.suspects) if suspect else self._doubts.unplaced(case, placed)
         if not finding.ok:
-            finding = self._flips.review(self._doubts.sharpened(finding, placed))
-        if suspect and finding.cause is None:
+            finding = self._flips.review(self._doubts.sharpened(case, placed, finding))
+        if suspect and finding.ok and finding.cause is None:
             learn(suspect, finding)
             if case.evidence.ours.eps > case.evidence.theirs.eps and suspect.errors.whole:
                 self._narrowed[name] = case.evidence.theirs.name, case.evidence.ours.name

@@ -100,16 +100,18 @@ def _joined(calls: list[Stored], axis: int | None) -> Stored:
 def _unpadded(
     by_rank: dict[int, Stored], evidence: Evidence, placements: Placements, shape: Shape
 ) -> dict[int, Stored]:
-    """The pieces are equal shards of a longer tensor, whose end is cut off."""
-    mesh, padded = evidence.holders, list(next(iter(by_rank.values())).shape)
-    if len(padded) != len(shape) or len(by_rank) < mesh.size:
+    """The pieces are shards of a longer tensor, whose end is cut off."""
+    mesh, shapes = evidence.holders, {rank: piece.shape for rank, piece in by_rank.items()}
+    if len(by_rank) < mesh.size or any(len(local) != len(shape) for local in shapes.values()):
         return by_rank
+    padded = np.sum(list(shapes.values()), axis=0)
     for placement, size in zip(placements, mesh.shape, strict=True):
         if isinstance(placement, Shard):
             padded[placement.dim] *= size
-    shapes = {rank: piece.shape for rank, piece in by_rank.items()}
-    if not (tiling := tile(Layout(mesh, placements, tuple(padded)), shapes)):
-        raise _Misfit("padded pieces all have one shape, and these do not")
+    if not (
+        tiling := tile(Layout(mesh, placements, tuple((padded // mesh.size).tolist())), shapes)
+    ):
+        raise _Misfit("the pieces are not the shards of one longer tensor")
     cut = {}
     for block in tiling.blocks:
         kept = zip(block.axes, shape, strict=True)

@@ -45,10 +45,10 @@ class Doubts:
         message = f"The pieces, of shape {shapes}, have none of the reference's values."
         return unmeasured(case.evidence, placed.fault or Cause("shape", message))
 
-    def sharpened(self, finding: Finding, placed: Placed) -> Finding:
+    def sharpened(self, case: Case, placed: Placed, finding: Finding) -> Finding:
         """Where no layout comes near, what a search by value saw says more."""
-        vague = finding.cause in ("unexplained", "replicas_differ") and placed.suspects
-        if vague and placed.fault and placed.error > UNRELATED and placed.fault.name == "misplaced":
+        vague = finding.cause in ("unexplained", "replicas_differ") and placed.error > UNRELATED
+        if vague and placed.fault and (placed.fault.name == "misplaced" or not case.plain.suspects):
             return with_cause(finding, placed.fault, finding.ranks)
         return finding
 
@@ -75,6 +75,10 @@ class Doubts:
             return Entry(noted, lambda: finding, Doubt.ABSENT, note, computed)
         if not size or role == "activation_gradient":
             doubt, note = Doubt.UNEVEN, "different, in a way that reaches no parameter's gradient"
+        elif (
+            placed.fault and placed.fault.name != "replicas_differ" and finding.cause != "unreduced"
+        ):
+            return None  # the pieces have some of its values, and lack others
         elif computed and placed.suspects and is_own(placed.suspects[0], finding.cause):
             shown = finding.cause == "unreduced" or case.evidence.stick.exact
             doubt, note = Doubt.OWN if shown else Doubt.UNEVEN, _OWN
@@ -152,7 +156,9 @@ class Doubts:
     def as_laid_out(self, name: str) -> Finding:
         """What is wrong with a tensor if its arrangement by value is not to be trusted."""
         case = self._placer.case(name)
-        found = f"By value it is right, {self._entries[name].note}, but nothing after it is."
+        found = (
+            f"By value it is right, {self._entries[name].note}, but nothing later confirms that."
+        )
         if not case.plain.suspects:
             finding = self.unplaced(case, Placed())
             message = found if case.declared is None else f"{finding.message} {found}"

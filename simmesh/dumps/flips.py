@@ -19,6 +19,7 @@ _REPLAY = (
     "The flip is no bug, but the runs part ways here, so later differences cannot be judged. "
     "Give both runs the same routes, or use another batch or a higher precision."
 )
+_PIN = "Give both runs the same routes, or run both in float64."
 # What a few tokens at other experts can look like.
 _LOCAL_CAUSES = ("unexplained", "rows_dropped", "rows_permuted")
 
@@ -36,11 +37,17 @@ class Flips:
     reached_activations: bool = False  # later layers may then pass a flip around
 
     def review(self, finding: Finding) -> Finding:
-        if finding.cause not in _LOCAL_CAUSES:
-            return finding
-        if is_exact(self.pairing.references[finding.name].dtype):
+        if finding.cause in _LOCAL_CAUSES and is_exact(self.pairing.references[finding.name].dtype):
             finding = self._as_routes(finding)
-        return self._as_consequence(finding) if self.tokens and not finding.ok else finding
+        if finding.cause in _LOCAL_CAUSES and self.tokens:
+            finding = self._as_consequence(finding)
+        # With so few digits most batches have a flip, so asking for another is no help.
+        reached = self.tokens and (self.reached_activations or finding.name not in self.misrouted)
+        vague = finding.cause in (*_LOCAL_CAUSES, "scaled_locally") and finding.role not in WEIGHTS
+        if reached and vague and self.context.precision_for().coarse:
+            message = f"It differs, as it may after the flip in {self.first}."
+            return replace(finding, ok=True, undecided=True, cause=None, message=message, fix=_PIN)
+        return finding
 
     def conclude(self, findings: list[Finding]) -> list[Finding]:
         """A flip is a match only if all that follows it could still be judged."""

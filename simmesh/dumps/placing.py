@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # a dump that fits by name and shape never imports it
     from simmesh.compare.align.aligner import Aligner
 
 _PATIENCE = 4  # after so many mismatches in a row, no search by value will find anything
+_TELLING = 4  # in 16 bits, a shorter row has an equal by chance
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,9 @@ class Placer:
             return self._is_key(case) and best.error > 0 and not is_quiet(best.suspects[0])
         if case.evidence.stick.exact and best.suspects and not self._is_key(case):
             return False  # small integers are found in any order
-        return self.failures < _PATIENCE
+        evidence = case.evidence
+        short = evidence.precision.coarse and evidence.reference.shape[-1] < _TELLING
+        return self.failures < _PATIENCE and not (short and best.error < 0.5)
 
     def _search(self, case: Case) -> Placed:
         pooled, tiled = self._pool(case) is not None, bool(case.plain.suspects)

@@ -90,3 +90,15 @@ def test_a_flip_does_not_excuse_another_tokens_output(tmp_path):
     first = check_folder(dump(tmp_path, moe(-3e-7), result)).first
     assert (first.name, first.cause) == ("out", "unexplained")
     assert "flipped token 5" in first.fix
+
+
+def test_in_16_bits_what_follows_a_flip_is_undecided(tmp_path):
+    def rounded(run):
+        return {name: a if a.dtype.kind == "i" else a.astype(BF16) for name, a in run.items()}
+
+    reference, result = rounded(moe(-0.02)), rounded(moe(0.02))
+    result["loss"] = rounded({"loss": 1.3 * reference["loss"]})["loss"]
+    report = check_folder(dump(tmp_path, reference, result))
+    assert (report.ok, report.undecided) == (True, ("loss",))
+    astray = check_folder(dump(tmp_path, reference, rounded(moe(0.02, astray=9))))
+    assert "token 9 went astray" in astray.first.message

@@ -47,7 +47,7 @@ class Aligner:
                 shown_by = name if view.searched else min(view.follows, default=None)
                 found = arrangement_of(view)
                 self._of_tilings[key] = self._cuts.learn(found, shown_by) if found else []
-            self._grids[name] = self._of_tilings[key]
+            self._grids[name] = [replace(g, shapes=view.shapes) for g in self._of_tilings[key]]
         return self._grids
 
     def remember_calls(self, call: int, holders: Iterable[Holder]) -> None:

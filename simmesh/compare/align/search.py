@@ -101,7 +101,7 @@ def _place(holes: np.ndarray) -> str:
 
 def is_selection(found: Arrangement) -> bool:
     """Whether the ranks have some scattered rows, as a router picks them, and nothing else."""
-    if len(found.shape) < 2 or found.left_over():
+    if len(found.shape) != 2 or found.left_over():
         return False
     held = found.copies().reshape(-1, found.shape[-1]).any(axis=1)
     runs = np.diff(np.flatnonzero(np.diff(held)))
