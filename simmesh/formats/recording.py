@@ -51,6 +51,7 @@ JOURNALS = "rank*.*.jsonl"
 Event = dict[str, Any]
 _FIELDS: dict[str, dict[str, Any]] = {
     "tensor": {"role": str, "stem": str, "step": int, "dtype": str, "source": str | None},
+    "collective": {"op": str, "members": list, "bytes": int, "step": int},
     "reached": {"forward": int},
     "mesh": {"shape": list, "names": list | None, "ranks": list},
     "note": {"text": str},
@@ -58,6 +59,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "narrow": {"source": str | None},
     "drawn": {"count": int},
 }
+_ITEMS = {"members": int, "ranks": int, "shape": int, "names": str}  # of the fields that are lists
 _SIGNS_OF_USE = ("activation", "gradient")
 _ORDER = "input parameter buffer activation loss activation_gradient gradient update".split()  # noqa: SIM905
 
@@ -129,12 +131,10 @@ class Journal:
         elif kind == "state":
             self.state = State(**event)
         elif kind == "collective":
-            self.collectives.append(Collective(**_with_tuples(event)))
+            self.collectives.append(Collective(**_with_tuples(_checked(kind, event))))
             self.state = State()
         else:
-            if not all(isinstance(event[key], kinds) for key, kinds in _FIELDS[kind].items()):
-                raise DumpError(f"a field of a {kind!r} event is of the wrong type")
-            self.events[kind].append(event)
+            self.events[kind].append(_checked(kind, event))
 
     @property
     def step(self) -> int:
@@ -307,6 +307,14 @@ def _divided(tensor: Stored, factor: float) -> Array:
 
 def _layer(stem: str) -> str:
     return stem.rpartition(".")[0]
+
+
+def _checked(kind: str, event: Event) -> Event:
+    fits = [isinstance(event[key], kinds) for key, kinds in _FIELDS[kind].items()]
+    fits += [isinstance(item, of) for key, of in _ITEMS.items() for item in event.get(key) or ()]
+    if not all(fits):
+        raise DumpError(f"a field of a {kind!r} event is of the wrong type")
+    return event
 
 
 def _with_tuples(fields: Event) -> Event:
