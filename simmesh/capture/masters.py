@@ -4,6 +4,7 @@ Mixed precision steps float32 copies, and ZeRO a slice of many parameters laid e
 gradient is that of the copy.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,11 +27,13 @@ class Segment(NamedTuple):
     start: int
 
 
-def locate(before: Moment, after: Moment) -> list[Segment]:
+def locate(before: Moment, after: Moment, earlier: Sequence[Segment] = ()) -> list[Segment]:
     """The stretches of a copy that are parameters. Padding, and what is in doubt, is left out.
 
     A step tells weights apart that begin equal, as norm gains do. But the script may copy its
     result back wrongly, so a match counts for more if it held before the step too.
+
+    earlier: what was found in the optimizer's other tensors.
     """
     (old, parameters), new = before, after[0]
 
@@ -39,8 +42,10 @@ def locate(before: Moment, after: Moment) -> list[Segment]:
         piece = old[at : at + length].astype(parameters[index].dtype)
         return _common(piece, parameters[index][start:]) == length
 
-    late = _segments(*after)
-    early = [s for s in _segments(*before) if np.any(old[s.at : s.at + s.length] != old[s.at])]
+    late = _segments(*after, earlier)
+    early = [
+        s for s in _segments(*before, earlier) if np.any(old[s.at : s.at + s.length] != old[s.at])
+    ]
     found: list[Segment] = []
     for segment in (*filter(held_before, late), *early, *late):
         if all(_apart(segment, other) for other in found):
@@ -57,14 +62,12 @@ def _in_each_dtype(copy: Array, parameters: list[Array]) -> dict[np.dtype, Array
     return {dtype: copy.astype(dtype, copy=False) for dtype in {p.dtype for p in parameters}}
 
 
-def _segments(copy: Array, parameters: list[Array]) -> list[Segment]:
+def _segments(copy: Array, parameters: list[Array], earlier: Sequence[Segment]) -> list[Segment]:
     copies = _in_each_dtype(copy, parameters)
     found: list[Segment] = []
     at = strays = 0
     while at < copy.size and strays < _STRAYS:
-        if segment := _telling_segment(
-            copies, at, parameters, found[-1].parameter if found else -1
-        ):
+        if segment := _telling_segment(copies, at, parameters, [*earlier, *found]):
             found.append(segment)
             at, strays = at + segment.length, 0
         else:
@@ -80,10 +83,11 @@ def _common(a: Array, b: Array) -> int:
 
 
 def _telling_segment(
-    copies: dict[np.dtype, Array], at: int, parameters: list[Array], last: int
+    copies: dict[np.dtype, Array], at: int, parameters: list[Array], known: list[Segment]
 ) -> Segment | None:
-    """The longest match at `at` that has no rival. The likeliest parameters are tried first."""
-    matches = []
+    """The longest match at `at`. Of equals, that next to the last one, as q and k gains may be."""
+    matches, last = [], known[-1].parameter if known else -1
+    taken = {(segment.parameter, segment.start) for segment in known}
     for index in sorted(range(len(parameters)), key=lambda index: abs(index - last - 0.6)):
         parameter = parameters[index]
         rest = copies[parameter.dtype][at:]
@@ -92,6 +96,8 @@ def _telling_segment(
             beyond = starts + k >= parameter.size
             starts = starts[beyond | (parameter.take(starts + k, mode="clip") == rest[k])]
         for start in map(int, starts[:_PROBE]):
+            if (index, start) in taken:
+                continue
             length = _common(rest, parameter[start:])
             if np.any(rest[:length] != rest[0]) and length >= 8 * _PROBE:
                 return Segment(at, length, index, start)
@@ -101,8 +107,11 @@ def _telling_segment(
                 matches.append(Segment(at, length, index, start))
     longest = max((match.length for match in matches), default=0)
     best = [match for match in matches if match.length == longest]
-    padding = len(best) == 1 and not parameters[best[0].parameter][best[0].start :][:longest].any()
-    return best[0] if len(best) == 1 and not padding else None
+    if not best:
+        return None
+    values = parameters[best[0].parameter][best[0].start :][:longest]
+    telling = np.any(values != values[0]) or (len(best) == 1 and values[0] != 0)  # 0 is padding
+    return best[0] if telling else None
 
 
 def _with_neighbours(found: list[Segment], copy: Array, parameters: list[Array]) -> list[Segment]:

@@ -265,6 +265,7 @@ class Session:
                 found = locate(
                     (before.ravel(), [old[name].ravel() for name in names]),
                     (_array(tensor).ravel(), [new[name].ravel() for name in names]),
+                    [segment for each in self._segments.values() for _, segment in each],
                 )
                 self._segments[key] = [(names[segment.parameter], segment) for segment in found]
             for name, (at, length, _, start) in self._segments[key]:

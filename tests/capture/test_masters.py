@@ -57,6 +57,13 @@ def test_a_result_that_is_copied_back_wrongly_does_not_move_the_gradients():
     assert found == [(0, 80, 0, 0), (80, 8, 1, 0), (88, 80, 2, 0)]
 
 
+def test_parameters_that_stay_equal_are_told_apart_by_their_order():
+    before, after = [np.ones(8), np.ones(8)], [np.linspace(0.9, 1.1, 8)] * 2
+    moments = (before[0], before), (after[0], after)
+    first = locate(*moments)
+    assert first + locate(*moments, first) == [(0, 8, 0, 0), (0, 8, 1, 0)]
+
+
 def test_a_wide_copy_of_narrow_parameters_is_found():
     copy = np.random.default_rng(0).standard_normal(200).astype(np.float32)
     moment = copy[50:], np.split(copy.astype(np.float16), 2)

@@ -27,7 +27,7 @@ for inputs, labels in batches(RANK, WORLD):
     squares = master.grad.square().sum()
     if BUG != "local_clip":
         dist.all_reduce(squares)
-    master.grad *= min(1.0, 0.1 / squares.sqrt().item())
+    master.grad *= min(1.0, 0.1 / (squares.sqrt().item() + 1e-6))
     optimizer.step()
     whole = torch.empty(len(master) * WORLD)
     dist.all_gather_into_tensor(whole, master.detach())

@@ -18,7 +18,12 @@ for step, (inputs, labels) in enumerate(batches(RANK, WORLD)):
         if BUG == "leaves_early":
             break
         if BUG == "slow":  # which is no bug
-            time.sleep(4)
+            time.sleep(8)
+        if BUG == "crash":
+            time.sleep(3)
+            print(1 / 0)
+    if BUG == "group_on_one_rank" and RANK == 0:
+        dist.new_group([0, 1])
     if BUG == "barrier_on_one_rank" and RANK == 0:
         dist.barrier()
     if BUG == "both_receive" and RANK < 2:
