@@ -47,11 +47,8 @@ def train(journal, steps=2, bug=None):
         if journal.world > 1:
             enter(journal, "all_reduce", 9, step, weight.size)
         gradient = batch.T @ batch @ weight * (journal.world if bug == "summed" else 1)
-        clip = (
-            1
-            / (np.linalg.norm(gradient) + 1e-6)
-            * (1.2 + journal.rank if bug == "local_clip" else 1)
-        )
+        norm = np.linalg.norm(gradient[journal.rank] if bug == "local_clip" else gradient)
+        clip = 1 / (norm + 1e-6)
         add(clip * gradient, "gradient", "layer.weight", clipped=clip, clipped_at="train.py:10")
         weight = weight - clip * gradient
         add(weight, "update", "layer.weight", "train.py:11")

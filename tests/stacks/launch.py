@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from argparse import ArgumentParser
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +17,24 @@ from simmesh.cli import check as check_command
 
 ROOT = Path(__file__).parents[2]
 QUIET = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DS_ACCELERATOR": "cpu"}
+LOOPBACK = [sys.executable, str(ROOT / "tests/stacks/loopback.py")]
+
+
+@contextmanager
+def fork_server(*modules):
+    """Yields a launcher, to be followed by `N SCRIPT [ARGS]`, whose ranks have these imported."""
+    with TemporaryDirectory() as folder:
+        launcher = [sys.executable, str(ROOT / "tests/stacks/forked.py"), f"{folder}/socket"]
+        command = [*LOOPBACK, *launcher, "serve", "torch._dynamo", "torch.distributed.fsdp"]
+        output = {"stdout": subprocess.PIPE, "text": True}
+        variables = os.environ | QUIET | OFFLINE
+        with subprocess.Popen([*command, *modules], env=variables, **output) as server:
+            try:
+                assert "ready\n" in server.stdout
+                yield launcher
+            finally:
+                server.kill()
 
 
 def torch_ranks(script, ranks, *args, timeout=150):

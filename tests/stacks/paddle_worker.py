@@ -62,6 +62,12 @@ def by_hand_without_all_reduce(model):
 
 def main(root):
     dist.init_parallel_env()
+    model, x = build()
+    x = paddle.concat([x, -x, x.flip(1)])
+    if dist.get_rank() == 0:
+        record(root / "data/reference.safetensors", build()[0], x)
+    own = x.chunk(RANKS)[dist.get_rank()]
+    record(root / "data/ranks/rank{rank}.safetensors", paddle.DataParallel(model), own)
     for name, shard in (("plans", with_plans), ("unreduced", by_hand_without_all_reduce)):
         if dist.get_rank() == 0:
             record(root / name / "reference.safetensors", *build())

@@ -75,6 +75,12 @@ def test_paddle_plans_match(paddle_dumps):
     assert report["tensors"]["grad.0.up.weight"]["placements"] == "S1"
 
 
+def test_paddle_data_parallel_matches(paddle_dumps):
+    report = launch.check(paddle_dumps / "data", "--mesh", "dp=3")
+    assert (report["status"], report["only_on_ranks"]) == (0, [])
+    assert report["tensors"]["0.up.out"]["placements"] == "S0"
+
+
 def test_paddle_without_the_all_reduce(paddle_dumps):
     report = launch.check(paddle_dumps / "unreduced", "--mesh", "mp=3")
     assert first_of(report) == (1, "0.down.out", "unreduced", "mp", None)

@@ -6,7 +6,6 @@ import re
 import shlex
 import subprocess
 import sys
-import tempfile
 import time
 
 import pytest
@@ -14,28 +13,17 @@ import pytest
 import simmesh as sm
 from simmesh.dumps.recordings import compare
 from simmesh.formats.recording import read_recording
-from tests.stacks.launch import QUIET, ROOT
+from tests.stacks.launch import LOOPBACK, OFFLINE, QUIET, ROOT, fork_server
 
 SCRIPTS = ROOT / "tests/stacks/scripts"
-LOOPBACK = [sys.executable, str(ROOT / "tests/stacks/loopback.py")]
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DS_ACCELERATOR": "cpu"}
-TORCH = "torch._dynamo torch.distributed.fsdp torch.distributed.pipelining"
 LIBRARIES = "transformers.trainer transformers.models.llama.modeling_llama deepspeed megatron.core"
 
 
 @pytest.fixture(scope="module")
 def forked():
     """The command that runs a script on so many ranks."""
-    with tempfile.TemporaryDirectory() as folder:
-        launcher = [sys.executable, str(ROOT / "tests/stacks/forked.py"), f"{folder}/socket"]
-        command = [*LOOPBACK, *launcher, "serve", *TORCH.split(), *LIBRARIES.split()]
-        variables = os.environ | QUIET | OFFLINE
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as server:
-            try:
-                assert "ready\n" in server.stdout
-                yield lambda count, line: [*launcher, count, *shlex.split(f"{SCRIPTS}/{line}")]
-            finally:
-                server.kill()
+    with fork_server("torch.distributed.pipelining", *LIBRARIES.split()) as launcher:
+        yield lambda count, line: [*launcher, count, *shlex.split(f"{SCRIPTS}/{line}")]
 
 
 @pytest.fixture
@@ -76,7 +64,9 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("count", "line", "bug", "name", "cause"), CASES, ids=[c[1] for c in CASES])
+@pytest.mark.parametrize(
+    ("count", "line", "bug", "name", "cause"), CASES, ids=[c[1] for c in CASES]
+)
 def test_a_correct_run_matches_and_its_bug_is_found(run, count, line, bug, name, cause):
     right = run(count, line)
     assert right.ok, right
@@ -118,7 +108,9 @@ def test_pytorchs_all_gather_scrambles_a_gradient_that_is_not_contiguous(run):
 def test_native_precision_is_judged_by_a_twin_that_differs_only_by_rounding(run, tmp_path, line):
     report = run(2, line, precision="native", keep=tmp_path)
     assert report.ok and not any("twin" in note for note in report.notes), report.notes
-    ours, twin = (read_recording(tmp_path / side).ranks[0].tensors(1) for side in ("reference", "twin"))
+    ours, twin = (
+        read_recording(tmp_path / side).ranks[0].tensors(1) for side in ("reference", "twin")
+    )
     for name, tensor in ours.tensors.items():
         if tensor.origin.role in ("buffer", "activation"):
             wide = twin.tensors[name].load()
