@@ -335,7 +335,14 @@ class Session:
             return
         if taken is not None:
             fields = {"step": self.step.number, "source": source} | fields
-            self.journal.add(np.asarray(taken[0]), taken[1], role=role, stem=stem, **fields)
+            array = np.asarray(taken[0])
+            if (
+                role == "input"
+                and self.settings.precision != "native"
+                and "float" in array.dtype.name
+            ):
+                array = array.astype(np.float64)  # as every op that reads it does
+            self.journal.add(array, taken[1], role=role, stem=stem, **fields)
 
 
 def _array(tensor: Any) -> Array:

@@ -112,6 +112,17 @@ def stalled(journals: Journals) -> bool:
     return everyone and bool(live) and all(state.asleep for state in live)
 
 
+def outpaced(journals: Journals) -> list[int]:
+    """Ranks that kept up with every call of one that we stopped, and yet lack their steps."""
+    stopped = [j for j in journals.values() if j.state.doing == "stopped" and j.collectives]
+    if not any(j.collectives[-1].step >= (j.steps or 0) for j in stopped):
+        return []
+    if any(meeting.slipped for each in meetings(journals) for meeting in each):
+        return []
+    held = {r for m in _unpaired(journals) for r in m.calls if journals[r].state.doing == "stopped"}
+    return [] if held else [rank for rank, journal in journals.items() if journal.steps is None]
+
+
 def hang(journals: Journals, failed: bool = False) -> Finding | None:
     """Why a job that did not finish could not. None if its collectives are not to blame.
 
@@ -121,6 +132,8 @@ def hang(journals: Journals, failed: bool = False) -> Finding | None:
     def doing(rank: int) -> str:
         return journals[rank].state.doing
 
+    if outpaced(journals):
+        return None
     unpaired = _unpaired(journals)
     crashed = failed or any(doing(rank) == "failed" for rank in journals)
     blamed = [

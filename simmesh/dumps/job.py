@@ -21,7 +21,8 @@ from typing import IO
 
 import simmesh.capture.inject
 from simmesh.capture.journal import GAVE_UP, VARIABLE, Settings
-from simmesh.dumps.hangs import deadlocked, hang, stalled
+from simmesh.compare.finding import listing
+from simmesh.dumps.hangs import deadlocked, hang, outpaced, stalled
 from simmesh.formats import DumpError, write_output
 from simmesh.formats.recording import FORMAT, JOURNALS, MANIFEST, Recording
 
@@ -92,6 +93,12 @@ def record_job(
         raise JobError(gave_up.partition(GAVE_UP)[2])
     if (recording.done and recording.steps) or hang(recording.ranks, failed=bool(status)):
         return recording
+    if behind := outpaced(recording.ranks):
+        raise JobError(
+            f"in `{command}`, {listing('rank', behind)} had stepped an optimizer "
+            f"{recording.ranks[behind[0]].step} times when the others had {settings.steps + 1}. "
+            "Every rank must step as often, for its steps to be compared."
+        )
     if timed_out:
         raise JobError(f"`{command}` ran into the timeout. {_account(recording)}{job.last_lines()}")
     if status:

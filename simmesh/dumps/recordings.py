@@ -130,17 +130,17 @@ def _require_comparable(reference: Recording, parallel: Recording, every: list[R
 
 def _notes(recording: Recording) -> list[str]:
     notes = [event["text"] for event in recording.events("note")]
-    if where := stayed_narrow(recording):
-        notes.append(f"Not all of `{recording.command}` ran in float64: {where} stayed narrow.")
+    for dtype, what in stayed_narrow(recording).items():
+        notes.append(f"Not all of `{recording.command}` ran in float64: {what} stayed {dtype}.")
     return notes
 
 
-def stayed_narrow(recording: Recording) -> str | None:
-    """The first thing that the promotion to float64 did not reach."""
-    if recording.precision == "native":
-        return None
-    for event in recording.events("tensor"):
-        narrow = "float" in event["dtype"] and event["dtype"] != "float64"
-        if narrow and event["role"] not in ("input", "buffer"):
-            return f"{event['stem']} ({event['dtype']})"
-    return next((f"a tensor written at {e['source']}" for e in recording.events("narrow")), None)
+def stayed_narrow(recording: Recording) -> dict[str, str]:
+    """For each dtype that the promotion to float64 did not reach, the first thing in it."""
+    found: dict[str, str] = {}
+    for event in recording.events("tensor") if recording.precision != "native" else ():
+        if "float" in event["dtype"] and event["dtype"] != "float64" and event["role"] != "buffer":
+            found.setdefault(event["dtype"], event["stem"])
+    for event in recording.events("narrow"):
+        found.setdefault(event["dtype"], f"a tensor at {event['source']}")
+    return found

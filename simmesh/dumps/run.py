@@ -26,6 +26,7 @@ __all__ = ["run"]
 
 Line = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Progress = Callable[[str, int, int], None]
+_BEYOND_FLOAT32 = 1e-3  # an error that no rounding of a few tensors to float32 explains
 
 
 def run(
@@ -151,12 +152,15 @@ class _Experiment:
         except JobError as error:
             if not error.crashed:
                 raise
-            reason = f"a job fails in float64 ({error.reason})"
-        else:
-            narrow = stayed_narrow(parallel) or stayed_narrow(reference)
-            if report.ok or not narrow:
-                return report
-            reason = f"{narrow} stays narrow in float64"
+            return self._fall_back(f"a job fails in float64 ({error.reason})")
+        narrow = stayed_narrow(reference) | stayed_narrow(parallel)
+        if report.first is None or not narrow:
+            return report
+        native = self._fall_back(" and ".join(f"{v} stays {dtype}" for dtype, v in narrow.items()))
+        proven = set(narrow) == {"float32"} and report.first.error > _BEYOND_FLOAT32
+        return report if proven and native.first is None else native
+
+    def _fall_back(self, reason: str) -> RunReport:
         return self.native().with_notes([f"Fell back to --precision native, since {reason}."])
 
     def native(self) -> RunReport:

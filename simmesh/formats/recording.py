@@ -10,7 +10,7 @@ Each process appends its tensors to `rank<N>.<pid>.bin`, and one JSON object a l
     mesh        shape, names, ranks
     note        text
     skipped     name, why
-    narrow      source: where a tensor stayed narrow in spite of the promotion
+    narrow      dtype, source: where a tensor stayed narrow in spite of the promotion
     drawn       count: how many random numbers it drew before its first step
     state       the fields of `State`
     done        steps: all that was wanted is recorded
@@ -56,7 +56,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "mesh": {"shape": list, "names": list | None, "ranks": list},
     "note": {"text": str},
     "skipped": {"name": str, "why": str},
-    "narrow": {"source": str | None},
+    "narrow": {"dtype": str, "source": str | None},
     "drawn": {"count": int},
 }
 _ITEMS = {"members": int, "ranks": int, "shape": int, "names": str}  # of the fields that are lists

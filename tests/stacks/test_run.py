@@ -148,7 +148,16 @@ def test_a_rank_that_fails_is_shown_and_not_called_a_hang(run):
         run(3, "hanging.py", "crash")
 
 
+def test_a_kernel_that_stays_narrow_is_not_trusted(run):
+    report = run(2, "numpy_kernel.py")
+    assert report.ok and report.precision == "float32", report
+    assert f"since a tensor at {line_of('numpy_kernel.py', 'from_numpy')}" in " ".join(report.notes)
+    assert run(2, "numpy_kernel.py", "unreduced").first.cause == "unreduced"
+
+
 def test_a_script_that_never_steps(run):
+    with pytest.raises(ValueError, match="ranks 1, 2 had stepped an optimizer 0 times"):
+        run(3, "hanging.py", "one_rank_steps")
     with pytest.raises(ValueError, match="never took a step"):
         run(2, "toy.py")
 

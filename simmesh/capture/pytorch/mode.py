@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from simmesh.capture.frameworks import recomputing
 from simmesh.capture.pytorch.collectives import NAMESPACES, describe
 from simmesh.capture.pytorch.gradients import GradientTracker
-from simmesh.capture.pytorch.promotion import run_promoted, with_wide_dtypes, writes_narrow
+from simmesh.capture.pytorch.promotion import rounds_to, run_promoted, with_wide_dtypes
 from simmesh.capture.session import Session
 from simmesh.capture.source import user_line
 
@@ -22,7 +23,7 @@ class RecordingMode(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.session, self.tracker = session, tracker
         self.precision = session.settings.precision
-        self._narrow_seen = False
+        self._narrow: set[str] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -73,9 +74,12 @@ class RecordingMode(TorchDispatchMode):  # type: ignore[misc]
             session.note(f"The model draws random numbers at {user_line()}, which may differ.")
         if self.precision == "native":
             return func(*args, **kwargs)
-        if session.weights and not self._narrow_seen and writes_narrow(func, args, kwargs):
-            self._narrow_seen = True
-            session.journal.log("narrow", source=user_line())
+        dtype = session.weights and rounds_to(
+            func, args, kwargs, session.in_forward or recomputing()
+        )
+        if dtype and dtype not in self._narrow:
+            self._narrow.add(dtype)
+            session.journal.log("narrow", dtype=dtype, source=user_line())
         return run_promoted(func, args, kwargs, asked if self.precision == "twin" else None)
 
 

@@ -48,13 +48,16 @@ def _aliased(func: Any) -> tuple[frozenset[int | str], frozenset[int | str]]:
     return everything, frozenset(k for i, a in marked if a.alias_info.is_write for k in (i, a.name))
 
 
-def writes_narrow(func: Any, args: Any, kwargs: Any) -> bool:
-    """Whether the op rounds its result into a tensor that could not be promoted."""
-    for key in _aliased(func)[1]:
+def rounds_to(func: Any, args: Any, kwargs: Any, in_model: bool) -> str | None:
+    """The dtype of a tensor that the op writes, if that could not be promoted.
+
+    In the model, an array that comes in from NumPy may be a custom kernel's result.
+    """
+    for key in [0] if in_model and func is aten.lift_fresh.default else _aliased(func)[1]:
         value = args[key] if isinstance(key, int) and key < len(args) else kwargs.get(key)
-        if getattr(value, "dtype", None) in WIDER:
-            return True
-    return False
+        if (dtype := getattr(value, "dtype", None)) in WIDER:
+            return str(dtype).removeprefix("torch.")
+    return None
 
 
 def run_promoted(func: Any, args: Any, kwargs: Any, draw_in: Any = None) -> Any:

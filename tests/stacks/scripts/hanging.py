@@ -31,5 +31,6 @@ for step, (inputs, labels) in enumerate(batches(RANK, WORLD)):
     cross_entropy(model(inputs), labels).backward()
     for parameter in parameters:
         dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)
-    optimizer.step()
+    if BUG != "one_rank_steps" or RANK == 0:
+        optimizer.step()
     optimizer.zero_grad()
