@@ -8,24 +8,29 @@ import numpy as np
 
 from simmesh.dumps.run_report import Traffic
 from simmesh.formats.recording import Recording
-from simmesh.layout import LayoutError, ProcessMesh
+from simmesh.layout import ProcessMesh
 
 Group = tuple[int, ...]
 
 
 def mesh_of(recording: Recording) -> ProcessMesh:
-    """The job's own mesh with the most dims, or else the one that its groups make up."""
+    """The job's own mesh with the most dims, or else the one that its groups make up.
+
+    Dims of size 1 are left out.
+    """
     meshes = []
     for event in recording.events("mesh"):
-        names = event["names"] and [re.sub(r"\W|^(?=\d)", "_", name) for name in event["names"]]
+        dims = [dim for dim, size in enumerate(event["shape"]) if size > 1] or [0]
         try:
-            meshes.append(ProcessMesh(np.reshape(event["ranks"], event["shape"]), names))
-        except LayoutError:
+            names = event["names"] and [re.sub(r"\W|^(?=\d)", "_", event["names"][d]) for d in dims]
+            grid = np.reshape(event["ranks"], [event["shape"][dim] for dim in dims])
+            meshes.append(ProcessMesh(grid, names))
+        except (ValueError, IndexError, TypeError):  # names that repeat, say
             continue
     own = [mesh for mesh in meshes if sorted(mesh.ranks) == list(range(recording.world))]
     groups = {call.members for j in recording.ranks.values() for call in j.collectives}
     candidates = [*own, _from_groups(groups, recording.world)]
-    return max(candidates, key=lambda mesh: max(sum(size > 1 for size in mesh.shape), 1))
+    return max(candidates, key=lambda mesh: len(mesh.shape))
 
 
 def _from_groups(groups: set[Group], world: int) -> ProcessMesh:
