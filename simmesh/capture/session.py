@@ -82,7 +82,7 @@ class Session:
 
     def __init__(self, settings: Settings, framework: Framework) -> None:
         self.settings, self.framework = settings, framework
-        self._notes: dict[str, None] = {}
+        self._remarks: dict[tuple[str, str], dict[str, Any]] = {}
         self.drawn = 0  # random numbers, until the first weights are recorded
         self.restart()
         os.register_at_fork(after_in_child=self.restart)
@@ -105,8 +105,8 @@ class Session:
         """Opened on first use, since a launcher or a data loader has nothing to say."""
         if self._journal is None:
             self._journal = JournalWriter(self.settings.folder, *self.framework.place())
-            for text in self._notes:
-                self._journal.log("note", text=text)
+            for (kind, _), fields in self._remarks.items():
+                self._journal.log(kind, **fields)
             self.watchdog.start(self._journal, self.finish)
         return self._journal
 
@@ -125,10 +125,27 @@ class Session:
         self.journal  # noqa: B018
 
     def note(self, text: str) -> None:
-        if text not in self._notes:
-            self._notes[text] = None
+        self._remark("note", text, text=text)
+
+    def casts_to(self, dtype: str) -> None:
+        """The script asks for this dtype. If it is promoted, it gets float64."""
+        if ("cast", dtype) not in self._remarks:
+            self._remark("cast", dtype, dtype=dtype, source=user_line())
+
+    def scored(self, labels: Any, ignored: int) -> None:
+        """A loss function was given these classes."""
+        if self.weights and not self.done and self.framework.training():
+            classes = _array(labels)
+            values, counts = np.unique(classes[classes != ignored], return_counts=True)
+            fields = {"values": values.tolist(), "counts": counts.tolist()}
+            self.journal.log("labels", step=self.step.number, source=user_line(), **fields)
+
+    def _remark(self, kind: str, key: str, **fields: Any) -> None:
+        """Said once, and kept until there is a journal."""
+        if (kind, key) not in self._remarks:
+            self._remarks[kind, key] = fields
             if self._journal:
-                self._journal.log("note", text=text)
+                self._journal.log(kind, **fields)
 
     def call(self, layer: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run a layer's forward pass, with its own hooks, and record it."""

@@ -11,6 +11,8 @@ Each process appends its tensors to `rank<N>.<pid>.bin`, and one JSON object a l
     note        text
     skipped     name, why
     narrow      dtype, source: where a tensor stayed narrow in spite of the promotion
+    cast        dtype, source: where the script first asked for a narrow dtype
+    labels      step, source, values, counts: the classes that a loss function was given
     drawn       count: how many random numbers it drew before its first step
     state       the fields of `State`
     done        steps: all that was wanted is recorded
@@ -57,6 +59,8 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "note": {"text": str},
     "skipped": {"name": str, "why": str},
     "narrow": {"dtype": str, "source": str | None},
+    "cast": {"dtype": str, "source": str | None},
+    "labels": {"step": int, "source": str | None, "values": list, "counts": list},
     "drawn": {"count": int},
 }
 _ITEMS = {"members": int, "ranks": int, "shape": int, "names": str}  # of the fields that are lists
@@ -246,9 +250,8 @@ class Recording:
         }
         anywhere, idle = set().union(*used.values()), {}
         for rank, journal in self.ranks.items():
-            unused, names = anywhere - used[rank], set()
+            unused, names, changed = anywhere - used[rank], set[str](), set[str]()
             tensors = journal.tensors(self.steps).tensors.values() if unused else ()
-            changed = set()
             for tensor in tensors:
                 origin = tensor.origin
                 if origin and origin.role == "update" and _layer(origin.of or "") in unused:

@@ -92,13 +92,25 @@ def test_a_local_norm_is_found_at_the_line_that_clips(run):
     assert (found.cause, found.source) == ("wrong_update", line_of("flat_zero.py", "*= min"))
 
 
+def test_different_labels_are_named(run):
+    found = run(3, "zigzag.py", "shifted_after_the_cut").first
+    assert "different labels" in found.message
+    assert found.source == line_of("toy.py", "functional.cross_entropy")
+
+
+def test_rounding_that_float64_erases_is_noted_and_found_in_native_precision(run):
+    notes = " ".join(run(2, "hanging.py", "narrow_wire").notes)
+    assert f"rounds to bfloat16 at {line_of('hanging.py', 'bfloat16')}" in notes
+    assert run(2, "hanging.py", "narrow_wire", precision="native").first.cause == "narrowed"
+
+
 def test_a_weight_that_is_not_copied_back(run):
     assert run(3, "flat_zero.py", "last_not_copied").first.name == "update.head.weight"
 
 
 def test_pytorchs_all_gather_scrambles_a_gradient_that_is_not_contiguous(run):
     report = run(3, "zigzag.py", "strided_gradient")
-    assert report.first.name.startswith("grad.blocks.1."), report
+    assert report.first.name == "grad.blocks.1.attention.k.out", report
     wrong = {finding.name for finding in report.tensors if not finding.ok}
     assert {f"grad.blocks.1.attention.{w}.weight" in wrong for w in "qvo"} == {False}
     assert "grad.blocks.1.attention.k.weight" in wrong

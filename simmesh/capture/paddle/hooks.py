@@ -67,7 +67,7 @@ def install(settings: Settings, after_import: AfterImport) -> None:
     _follow_collectives(session)
     _turn_off_dropout_and_compilation(session)
     if settings.precision != "native":
-        promote()
+        promote(session.casts_to)
 
 
 def _tensors(optimizer: Any) -> list[Any]:

@@ -4,6 +4,7 @@ Paddle has no dispatch mode, so the functions that make or cast tensors are wrap
 What gets past them mostly ends in an error of mixed dtypes, and `run` falls back.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,29 +30,36 @@ def widened(value: Any) -> Any:
     return value
 
 
-def _wide_dtype(value: Any) -> Any:
-    if isinstance(value, type(paddle.float32)):
-        return paddle.float64 if value in _NARROW else value
-    named = isinstance(value, str | np.dtype) or value is np.float32 or value is np.float16
-    return "float64" if named and getattr(value, "__name__", str(value)) in _NAMES else value
-
-
-def _with_wide_dtypes(run: Any, *args: Any, **kwargs: Any) -> Any:
-    return run(*map(_wide_dtype, args), **{key: _wide_dtype(v) for key, v in kwargs.items()})
+def _dtype_name(value: Any) -> str:
+    """Empty for an argument that cannot be a dtype."""
+    if isinstance(value, type(paddle.float64)):
+        return str(value.name).lower()
+    if isinstance(value, type):
+        return value.__name__
+    return str(value) if isinstance(value, str | np.dtype) else ""
 
 
 def _with_wide_values(run: Any, *args: Any, **kwargs: Any) -> Any:
     return run(*map(widened, args), **{key: widened(value) for key, value in kwargs.items()})
 
 
-def promote() -> None:
+def promote(casts_to: Callable[[str], None]) -> None:
+    def wide(value: Any) -> Any:
+        if (name := _dtype_name(value)) not in _NAMES:
+            return value
+        casts_to(name)
+        return paddle.float64 if isinstance(value, type(paddle.float64)) else "float64"
+
+    def with_wide_dtypes(run: Any, *args: Any, **kwargs: Any) -> Any:
+        return run(*map(wide, args), **{key: wide(value) for key, value in kwargs.items()})
+
     set_default = paddle.set_default_dtype
     set_default("float64")
     around(paddle, "set_default_dtype")(lambda run, dtype: None)
-    around(paddle, *_MAKERS)(_with_wide_dtypes)
-    around(paddle.Tensor, "astype", "cast", "to")(_with_wide_dtypes)
-    around(paddle.nn.Layer, "create_parameter", "to", "astype")(_with_wide_dtypes)
-    around(paddle.nn.functional, "softmax", "log_softmax")(_with_wide_dtypes)
+    around(paddle, *_MAKERS)(with_wide_dtypes)
+    around(paddle.Tensor, "astype", "cast", "to")(with_wide_dtypes)
+    around(paddle.nn.Layer, "create_parameter", "to", "astype")(with_wide_dtypes)
+    around(paddle.nn.functional, "softmax", "log_softmax")(with_wide_dtypes)
     around(paddle, "to_tensor")(_with_wide_values)
     around(paddle.nn.initializer.Assign, "__init__")(_with_wide_values)
     around(paddle.nn.Layer, "__call__")(_with_wide_values)  # a data loader's tensors are narrow

@@ -72,7 +72,7 @@ def install(settings: Settings, after_import: AfterImport) -> None:
     turn_off_dropout(session.note)
     turn_off_compilation(session.note, after_import)
     if settings.precision != "native":
-        promote_python_calls()
+        promote_python_calls(session.casts_to)
     if settings.precision == "twin":
         after_import("deepspeed.runtime.zero.partition_parameters", admit_float64_to_zero3)
     RecordingMode(session, framework.tracker).__enter__()  # for the life of the process

@@ -9,9 +9,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from simmesh.capture.frameworks import recomputing
 from simmesh.capture.pytorch.collectives import NAMESPACES, describe
 from simmesh.capture.pytorch.gradients import GradientTracker
-from simmesh.capture.pytorch.promotion import rounds_to, run_promoted, with_wide_dtypes
+from simmesh.capture.pytorch.promotion import (
+    dtype_name,
+    narrow_dtype,
+    rounds_to,
+    run_promoted,
+    with_wide_dtypes,
+)
 from simmesh.capture.session import Session
 from simmesh.capture.source import user_line
+
+_LOSSES = (torch.ops.aten.nll_loss_forward.default, torch.ops.aten.nll_loss2d_forward.default)
 
 
 class RecordingMode(TorchDispatchMode):  # type: ignore[misc]
@@ -33,11 +41,12 @@ class RecordingMode(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
-        wide = None if self.precision == "native" else with_wide_dtypes(func, args, kwargs)
-        asked = kwargs.get("dtype") if wide else None
-        args, kwargs = wide or (args, kwargs)
+        if asked := narrow_dtype(func, args, kwargs):
+            self.session.casts_to(dtype_name(asked))
+        if widens := asked and self.precision != "native":
+            args, kwargs = with_wide_dtypes(args, kwargs)
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            if wide:  # a DTensor must know the dtype that its pieces will have
+            if widens:  # a DTensor must know the dtype that its pieces will have
                 with self:
                     return func(*args, **kwargs)
             return NotImplemented  # it comes back as local ops and collectives
@@ -70,6 +79,8 @@ class RecordingMode(TorchDispatchMode):  # type: ignore[misc]
 
     def _compute(self, func: Any, args: Any, kwargs: Any, asked: Any) -> Any:
         session = self.session
+        if func in _LOSSES and args[0].requires_grad and not recomputing():
+            session.scored(args[1], ignored=args[4])
         if session.in_forward and _draws(func):
             session.note(f"The model draws random numbers at {user_line()}, which may differ.")
         if self.precision == "native":

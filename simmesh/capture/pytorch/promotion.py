@@ -1,6 +1,7 @@
 """Run unmodified PyTorch code in float64, where rounding hides no bug."""
 
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -26,12 +27,15 @@ def widened(value: Any) -> Any:
     return value
 
 
-def with_wide_dtypes(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    """The op's arguments with float64 for each narrower dtype. None if there is none."""
-    named = [each for each in (*args, *kwargs.values()) if _is_narrow_dtype(each)]
-    if not named or func is aten.view.dtype:  # that one reads bytes as they are
+def narrow_dtype(func: Any, args: Any, kwargs: Any) -> Any:
+    """The one that the op is asked for, if any."""
+    if func is aten.view.dtype:  # that one reads bytes as they are
         return None
-    _asked_for.update(named)
+    return next(filter(_is_narrow_dtype, (*args, *kwargs.values())), None)
+
+
+def with_wide_dtypes(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    _asked_for.update(filter(_is_narrow_dtype, (*args, *kwargs.values())))
     wide = [WIDER[each] if _is_narrow_dtype(each) else each for each in args]
     return wide, {key: WIDER[v] if _is_narrow_dtype(v) else v for key, v in kwargs.items()}
 
@@ -56,7 +60,7 @@ def rounds_to(func: Any, args: Any, kwargs: Any, in_model: bool) -> str | None:
     for key in [0] if in_model and func is aten.lift_fresh.default else _aliased(func)[1]:
         value = args[key] if isinstance(key, int) and key < len(args) else kwargs.get(key)
         if (dtype := getattr(value, "dtype", None)) in WIDER:
-            return str(dtype).removeprefix("torch.")
+            return dtype_name(dtype)
     return None
 
 
@@ -107,7 +111,11 @@ def _grouped_matmul(
     return out
 
 
-def promote_python_calls() -> None:
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def promote_python_calls(casts_to: Callable[[str], None]) -> None:
     """Cover what the dispatcher never sees."""
     torch.set_default_dtype(torch.float64)
     around(torch, "set_default_dtype")(lambda run, dtype: _asked_for.add(dtype))
@@ -130,6 +138,12 @@ def promote_python_calls() -> None:
     def name_type(run: Any, *args: Any, **kwargs: Any) -> Any:
         answer = run(*args, **kwargs)  # Megatron's optimizers take only the names that they know
         return answer.replace("Double", "Float") if isinstance(answer, str) else answer
+
+    @around(torch.autocast, "__enter__")
+    def autocast(run: Any, context: Any) -> Any:
+        if context._enabled:  # it leaves float64 alone
+            casts_to(dtype_name(context.fast_dtype))
+        return run(context)
 
     @around(torch, "load")
     def load(run: Any, *args: Any, **kwargs: Any) -> Any:

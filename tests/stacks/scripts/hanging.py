@@ -30,6 +30,8 @@ for step, (inputs, labels) in enumerate(batches(RANK, WORLD)):
         dist.recv(torch.zeros(3), 1 - RANK)
     cross_entropy(model(inputs), labels).backward()
     for parameter in parameters:
+        if BUG == "narrow_wire":
+            parameter.grad = parameter.grad.bfloat16().float()
         dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)
     if BUG != "one_rank_steps" or RANK == 0:
         optimizer.step()

@@ -31,7 +31,10 @@ model = Decoder()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
 for inputs, labels in batches():
-    cross_entropy(model(inputs[:, places[RANK]]), labels[:, places[RANK]]).backward()
+    inputs, labels = inputs[:, places[RANK]], labels[:, places[RANK]]
+    if BUG == "shifted_after_the_cut":
+        labels = inputs.roll(-1, 1)
+    cross_entropy(model(inputs), labels).backward()
     for parameter in model.parameters():
         dist.all_reduce(parameter.grad)
         parameter.grad /= WORLD
