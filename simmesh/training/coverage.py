@@ -30,6 +30,7 @@ class Coverage:
     measured_steps: how many steps missed the tight limits, and were judged by their noise.
     choices: by op, the close choices in which the reference followed the parallel run.
     needed_plans: the model did not run without its plans, so the reference had them too.
+    repeats: whether a step of the reference gave the same loss again, or None if none was repeated.
     """
 
     compared: dict[Role, set[str]] = field(default_factory=lambda: defaultdict(set))
@@ -40,6 +41,7 @@ class Coverage:
     measured_steps: int = 0
     choices: Counter[str] = field(default_factory=Counter)
     needed_plans: bool = False
+    repeats: bool | None = None
 
     def count(self, role: Role) -> int:
         return len(self.compared[role] - self.undecided.keys())
@@ -64,6 +66,11 @@ class Coverage:
             yield f"Not compared, since the runs do not have them alike: {names}."
         if self.needed_plans:
             yield "The model does not run without its plans, so a fault in them could not show."
+        if self.repeats is False:
+            yield (
+                "The reference gave another loss when its step was run again, so its rounding was "
+                "not measured. Keep what a pass changes in a layer's attributes, or use float64."
+            )
         if finished and self.idle_dims:
             yield f"Nothing was split along {listing('mesh dim', self.idle_dims)}."
         seen = self.compared["update"] | self.undecided.keys()

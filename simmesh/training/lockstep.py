@@ -56,7 +56,6 @@ class Lockstep:
         self._apart, self._precision, self._dump = apart, precision, dump
         self._pairing = Pairing(parallel, single)
         self._index = 0
-        self._repeats: bool | None = None  # whether the reference does, once that matters
         self._drowned: dict[str, float] = {}  # so that each step need not measure them anew
         mesh, coverage = report.mesh, report.coverage
         coverage.idle_dims = [dim for dim in mesh.dim_names if mesh.get_dim_size(dim) > 1]
@@ -71,7 +70,7 @@ class Lockstep:
         census, recorder = Census(), Recorder(self._pairing.sites[0])
         with trace() as passes:
             parallel = self._parallel.passes(ours, census, recorder)
-        self._compare_passes(parallel, theirs, census, recorder)
+        self._compare_passes(parallel, (ours, theirs), census, recorder)
         if parallel.error:
             return
         report.count_routing(parallel.routing)
@@ -93,12 +92,12 @@ class Lockstep:
         self._single.clear_grad()
 
     def _compare_passes(
-        self, parallel: Passes, batch: Any, census: Census, recorder: Recorder
+        self, parallel: Passes, batches: tuple[Any, Any], census: Census, recorder: Recorder
     ) -> None:
         pairing, report, single = self._pairing, self.report, self._single
         refusals.require_something_to_compare(parallel, len(recorder.calls), self._parallel)
         start, before = single.snapshot(), single.buffer_values()
-        reference = single.passes(batch)
+        reference = single.passes(batches[1])
         if reference.error and not parallel.error and self._index == 0:
             raise ReferenceFailed(reference.error)
         refusals.require_a_reference(reference, parallel, self._index, self._apart)
@@ -114,7 +113,7 @@ class Lockstep:
         judge, again = judge_of(reference), None
         if (findings := judge.tight_findings(self._drowned)) is None:
             allowed = lowest([self._precision, lowest_of(census.dtypes if self._apart else [])])
-            again = self._replay(batch, start, reference, recorder, allowed)
+            again = self._replay(batches, start, reference, recorder, allowed)
             reference, judge = again.reference, judge_of(again.reference)
             twins = map(by_name, chain([again.twin], again.jittered))
             findings = judge.findings(again.precision, twins)
@@ -125,7 +124,7 @@ class Lockstep:
             report.tie_flips += again.routes
         if self._dump is not None and self._index == 0:
             dump_step(self._dump, judge.pairs, report.mesh, self._parallel.scenario)
-        refusals.require_a_verdict(parallel, judge.pairs, findings, self._repeats is not False)
+        refusals.require_a_verdict(parallel, judge.pairs, findings)
         if parallel.loss is not None and reference.loss is not None and not parallel.error:
             report.losses.append(float(parallel.loss))
             report.reference_losses.append(float(reference.loss))
@@ -134,16 +133,23 @@ class Lockstep:
             report.first = self._explained(report.first, parallel, again, judge.pairs)
 
     def _replay(
-        self, batch: Any, start: Snapshot, first: Passes, recorder: Recorder, allowed: Precision
+        self,
+        batches: tuple[Any, Any],
+        start: Snapshot,
+        first: Passes,
+        recorder: Recorder,
+        allowed: Precision,
     ) -> Replay:
-        single = self._single
-        if self._repeats is None:
-            start.restore()
-            self._repeats = refusals.is_repeated(first, single.passes(batch))
-        if not self._repeats:
+        single, (ours, theirs), coverage = self._single, batches, self.report.coverage
+        if coverage.repeats is None:
+            coverage.repeats = refusals.is_repeated(first, single.rehearse(theirs, start))
+            if not coverage.repeats:
+                # What could not be put back, such as an iterator, must move on in both runs.
+                self._parallel.rehearse(ours)
+        if not coverage.repeats:
             dtypes = (parameter.dtype for parameter in single.parameters.values())
             return Replay(first, None, lowest([allowed, lowest_of(dtypes)]))
-        return replay(single, batch, start, recorder, self._pairing.sites[1], allowed)
+        return replay(single, theirs, start, recorder, self._pairing.sites[1], allowed)
 
     def _excusing_rearrangements(
         self, judge: Judge, findings: list[Finding], precision: Precision

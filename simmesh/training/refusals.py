@@ -53,9 +53,7 @@ def is_repeated(first: Passes, second: Passes) -> bool:
     return math.isclose(float(first.loss), float(second.loss), rel_tol=1e-6)
 
 
-def require_a_verdict(
-    parallel: Passes, pairs: Sequence[Pair], findings: Sequence[Finding], repeats: bool
-) -> None:
+def require_a_verdict(parallel: Passes, pairs: Sequence[Pair], findings: Sequence[Finding]) -> None:
     """A mismatch is a verdict, unless the reference's own gradient has overflowed there."""
     wrong = next((pair for pair, found in zip(pairs, findings, strict=True) if not found.ok), None)
     if wrong:
@@ -65,11 +63,6 @@ def require_a_verdict(
         raise parallel.error
     elif not any(np.isfinite(whole(p.reference)).any() for p in pairs if p.role == "gradient"):
         raise ValueError(_not_finite("all the gradients are"))
-    elif not repeats:
-        raise ValueError(
-            "the reference gave another loss when its step was run again, so its rounding cannot "
-            "be measured. Keep what a pass changes in a layer's attributes, or use float64"
-        )
 
 
 def _not_finite(subject: str) -> str:

@@ -153,6 +153,14 @@ class Run:
         passes.buffers = self._changed_since(before)
         return passes
 
+    def rehearse(self, batch: Any, start: Snapshot | None = None) -> Passes:
+        """The passes from `start`, with all that they change put back."""
+        now = self.snapshot()
+        (start or now).restore()
+        passes = self.passes(batch)
+        now.restore()
+        return passes
+
     def update(self, *interceptors: Interceptor, keep_clipped: bool) -> Update:
         job, before, clipped = self.scenario, self.buffer_values(), {}
         optimizer, update = job.optimizer, job.optimizer.update

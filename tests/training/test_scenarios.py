@@ -1,5 +1,8 @@
 """A right scenario passes, and the same one with a bug fails where the bug is."""
 
+import itertools
+
+import numpy as np
 import pytest
 
 import simmesh as sm
@@ -36,3 +39,24 @@ def test_random_nets(precision):
 @pytest.mark.one_process
 def test_an_expert_without_rows_offers_no_choice_to_follow():
     assert report_on("autocast", 42).ok
+
+
+@pytest.mark.parametrize("late_bug", [False, True])
+def test_a_loss_that_advances_an_iterator_keeps_the_runs_in_step(late_bug):
+    def build(mesh):
+        model = sm.nn.Sequential(*(sm.nn.Linear(8, 8) for _ in range(12)))
+        plan = {str(n): sm.RowWiseParallel() for n in range(12)}
+        calls = itertools.count(1)
+        sm.parallelize_model(model, mesh, mp_config={"parallelize_plan": plan})
+        batches = list(np.random.default_rng(0).standard_normal((3, 32, 8), np.float32))
+
+        def loss(model, x):
+            warm_up = next(calls)
+            factor = 2 if late_bug and warm_up > 2 and mesh.size > 1 else 1
+            return (model(x) ** 2).mean() * warm_up * factor
+
+        return sm.Scenario(model, sm.optim.SGD(0.1, model.parameters()), batches, loss)
+
+    report = sm.verify(build, "mp=4", dtype="bfloat16")
+    assert report.coverage.repeats is False
+    assert (report.ok, len(report.losses)) == ((False, 2) if late_bug else (True, 3))
