@@ -347,8 +347,9 @@ class Session:
             return
         try:
             taken = snapshot(value)
-        except Unsupported as reason:
-            self.journal.log("skipped", name=name, why=str(reason))
+        except Exception as error:  # no odd tensor may bring the job down
+            why = str(error) if isinstance(error, Unsupported) else f"unreadable: {error!s:.80}"
+            self.journal.log("skipped", name=name, why=why)
             return
         if taken is not None:
             fields = {"step": self.step.number, "source": source} | fields

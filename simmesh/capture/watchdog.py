@@ -22,7 +22,7 @@ PATIENCE = 1.0  # seconds without an op, after which a rank counts as standing s
 _ASLEEP = 0.03  # of a core: a process that waits on gloo takes less, and one that computes more
 _WAITS = re.compile(r"wait\(|synchronize\(|\.(item|tolist|cpu)\(")
 _IN_FRAMEWORK = re.compile(
-    r"/(torch/(_ops|autograd/|cuda/|distributed/|nn/parallel/)|deepspeed/comm/"
+    r"/(torch/(_ops|autograd/|cuda/|distributed/(?!checkpoint)|nn/parallel/)|deepspeed/comm/"
     r"|paddle/(distributed|autograd|base/dygraph)/|simmesh/capture/pytorch/mode)"
 )
 

@@ -98,7 +98,9 @@ def deadlocked(journals: Journals) -> bool:
     unpaired = _unpaired(journals)
     while True:
         hopeless = [m for m in unpaired if m.clashes or (waiting | gone) & set(m.absent)]
-        stuck = waiting & {rank for meeting in hopeless for rank in meeting.calls}
+        # A rank with several calls under way may be waiting for one that can still complete.
+        hoping = {rank for m in unpaired if m not in hopeless for rank in m.calls}
+        stuck = waiting & {rank for meeting in hopeless for rank in meeting.calls} - hoping
         if stuck == waiting:
             return bool(stuck)
         waiting = stuck

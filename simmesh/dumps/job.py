@@ -3,6 +3,7 @@
 import codecs
 import fcntl
 import json
+import math
 import os
 import re
 import shlex
@@ -28,6 +29,7 @@ from simmesh.formats.recording import FORMAT, JOURNALS, MANIFEST, Recording
 
 _POLL = 0.05  # seconds between looks at the job
 _FAREWELL = 30.0  # for a recorded job to end by itself
+_DEADLOCK = 1.5  # for calls that cannot pair: time for each rank to say if it has moved
 _STALL = 5.0  # for ranks that all sleep, in calls that the logs do not explain
 _KEPT_LINES, _SHOWN_LINES = 400, 15
 _INJECT = os.path.dirname(simmesh.capture.inject.__file__)
@@ -91,7 +93,8 @@ def record_job(
         frameworks = {name for name in ("torch", "paddle", "jax") if (control / name).exists()}
     if gave_up := next((line for line in job.lines if GAVE_UP in line), None):
         raise JobError(gave_up.partition(GAVE_UP)[2])
-    if (recording.done and recording.steps) or hang(recording.ranks, failed=bool(status)):
+    slow = timed_out and any(j.state.doing == "running" for j in recording.ranks.values())
+    if (recording.done and recording.steps) or (not slow and hang(recording.ranks, bool(status))):
         return recording
     if behind := outpaced(recording.ranks):
         raise JobError(
@@ -130,7 +133,7 @@ def _watch(
     progress: Callable[[Recording], None] | None,
 ) -> bool:
     """Wait until there is no more to record. True if time ran out first."""
-    done_at, seen, since = None, None, time.monotonic()
+    done_at, seen, since, patience = None, None, 0.0, math.inf
     while job.status() is None:
         time.sleep(_POLL)
         recording.catch_up()
@@ -144,9 +147,9 @@ def _watch(
                 break
         elif states != seen:
             done_at, seen, since = None, states, time.monotonic()
-            if deadlocked(recording.ranks):
-                break
-        elif time.monotonic() > since + _STALL and stalled(recording.ranks):
+            ranks = recording.ranks
+            patience = _DEADLOCK if deadlocked(ranks) else _STALL if stalled(ranks) else math.inf
+        elif time.monotonic() > since + patience:
             break
         if deadline is not None and time.monotonic() > deadline:
             return True

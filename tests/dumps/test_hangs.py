@@ -79,6 +79,13 @@ def test_a_chain_of_waits_that_ends_in_a_rank_at_work_is_no_deadlock(job):
     assert deadlocked(logs(job))
 
 
+def test_receives_that_are_posted_early_are_no_deadlock_while_a_rank_is_awaited(job):
+    for journal in job[:2]:
+        enter(journal, "recv", 19, peer=1 - journal.rank)
+        wait_in(journal, "all_reduce", 20)
+    assert not deadlocked(logs(job))
+
+
 def test_calls_of_different_sizes(job):
     for journal in job:
         wait_in(journal, "all_reduce", 20, size=4 + (journal.rank == 1))

@@ -39,7 +39,8 @@ class PyTorch:
     def place(self) -> tuple[int, int]:
         if dist.is_available() and dist.is_initialized():
             return dist.get_rank(), dist.get_world_size()
-        return current_rank() or 0, int(os.environ.get("WORLD_SIZE", 1))
+        world = int(os.environ.get("WORLD_SIZE", 1))
+        return (current_rank() or 0) % world, world
 
     def training(self) -> bool:
         if not torch.is_grad_enabled() or torch.compiler.is_compiling():
