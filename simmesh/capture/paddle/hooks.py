@@ -71,7 +71,7 @@ def install(settings: Settings, after_import: AfterImport) -> None:
 
 
 def _tensors(optimizer: Any) -> list[Any]:
-    entries = optimizer._parameter_list or ()
+    entries = getattr(optimizer, "_parameter_list", None) or ()
     return [t for each in entries for t in (each["params"] if isinstance(each, dict) else [each])]
 
 
@@ -104,17 +104,19 @@ def _follow_optimizers(session: Session, framework: Paddle) -> None:
         session.optimizer_steps(_tensors(optimizer))
         return run(optimizer, *args, **kwargs)
 
-    @around(paddle.optimizer.Optimizer, "__init__")
-    def create(run: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        run(optimizer, *args, **kwargs)
+    def create(kind: type, *args: Any, **kwargs: Any) -> Any:
+        optimizer: Any = object.__new__(kind)
         framework.optimizers.add(optimizer)
-        if type(optimizer) not in followed:  # most have a `step` of their own
-            followed.add(type(optimizer))
-            around(type(optimizer), "step", "minimize")(step)
+        if kind not in followed:  # most have a `step` of their own
+            followed.add(kind)
+            around(kind, "step", "minimize")(step)
+        return optimizer
+
+    paddle.optimizer.Optimizer.__new__ = staticmethod(create)  # AdamW skips its base's __init__
 
 
 def _follow_collectives(session: Session) -> None:
-    """Those that Python calls. DataParallel's and a reshard's are made in C++, out of sight."""
+    """Those that Python calls, and DataParallel's. A reshard's are made in C++, out of sight."""
 
     def log(op: str, brought: Any, group: Any, peer: int | None) -> None:
         world = tuple(range(paddle.distributed.get_world_size()))
@@ -145,6 +147,24 @@ def _follow_collectives(session: Session) -> None:
 
     for name, (op, place) in _COLLECTIVES.items():
         follow(name, op, place)
+
+    due: dict[int, Any] = {}  # the DataParallel layers that the next backward pass will reduce
+
+    @around(paddle.DataParallel, "forward")
+    def forward(run: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if paddle.is_grad_enabled() and getattr(layer, "grad_need_sync", False):
+            due[id(layer)] = layer
+        return run(layer, *args, **kwargs)
+
+    def backward(run: Any, *args: Any, **kwargs: Any) -> Any:
+        while due:  # its buckets are filled in C++, and are logged as one
+            layer = due.popitem()[1]
+            trained = [each for each in layer.parameters() if not each.stop_gradient]
+            log("all_reduce", trained, getattr(layer, "group", None), None)
+        return run(*args, **kwargs)
+
+    around(paddle.Tensor, "backward")(backward)
+    around(paddle.autograd, "backward")(backward)
 
     @around(paddle.distributed, "barrier")
     def barrier(run: Any, group: Any = None) -> None:

@@ -34,7 +34,7 @@ elif world > 1:
     plan = {r"\d\.up": dist.ColWiseParallel(), r"\d\.down": dist.RowWiseParallel()}
     model = dist.parallelize(model, None, mesh, {"mp_config": {"parallelize_plan": plan}})[0]
 clip = nn.ClipGradByGlobalNorm(0.5)
-optimizer = paddle.optimizer.Momentum(0.1, parameters=model.parameters(), grad_clip=clip)
+optimizer = paddle.optimizer.AdamW(0.01, parameters=model.parameters(), grad_clip=clip)
 
 random = np.random.default_rng(0)
 for _ in range(4):
