@@ -17,6 +17,7 @@ from simmesh.compare.measure import (
     as_index,
     block_of,
     indexable,
+    probes,
     wide_dtype,
 )
 from simmesh.compare.tiling import Tile, Tiling, holders_mesh
@@ -199,6 +200,18 @@ class Suspect:
     @cached_property
     def matches(self) -> bool:
         return self.match.allow(self.errors)
+
+    @cached_property
+    def in_place(self) -> bool:
+        """Whether every row is much nearer to its own than to others, so that none has moved."""
+        stick = self.evidence.stick
+        if stick.exact or not self.errors.worst < WIDEST:
+            return False
+        rows = self.expected.reshape(-1, self.expected.shape[-1])
+        sample = rows[probes(len(rows), 64)][:, probes(rows.shape[1], 64)]
+        sample = stick.tame(sample, sample)[1]
+        spreads = (sample.std(axis=axis).mean() for axis in (0, 1) if sample.shape[axis] > 1)
+        return bool(self.errors.worst * stick.rms * stick.zoom < WIDEST * min(spreads, default=0))
 
     @cached_property
     def actual(self) -> Array:

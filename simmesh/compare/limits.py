@@ -199,11 +199,12 @@ class Context:
         if self.tolerance is not None or precision.name == "float64" or errors.whole <= least:
             return None
         if subject.twin is not None:
-            least += subject.noise
+            # Most of the noise points elsewhere, and the twin's rows show how much.
+            along = median(np.abs(_row_factors(subject.twin)))
+            least += min(subject.noise, TWIN_BULK * along)
         else:
             least = max(least, self._upstream(subject) * (1 if subject.forward else 2))
-        excess = np.concatenate([np.zeros(0), *map(np.ravel, errors.factors)])
-        excess = excess[np.isfinite(excess)]
+        excess = _row_factors(errors)
         if excess.size < JUMP or abs(middle := median(excess)) <= least:
             return None
         spread = SPREAD * median(np.abs(excess - middle)) / math.sqrt(excess.size)
@@ -251,6 +252,13 @@ class Context:
             self._activations += 1
             self._switched = max(self._switched, errors.crossings / size)
             self._few_switched = max(self._few_switched, min(errors.crossings, 1) / size)
+
+
+def _row_factors(errors: Errors) -> Array:
+    """Less 1, and at least one of them."""
+    excess = np.concatenate([np.zeros(0), *map(np.ravel, errors.factors)])
+    finite: Array = excess[np.isfinite(excess)]
+    return finite if finite.size else np.zeros(1)
 
 
 def _by_twin(subject: Subject) -> Limits:

@@ -33,6 +33,10 @@ if TYPE_CHECKING:  # the diagnoses are imported once a tensor needs them
 __all__ = ["Context", "Finding", "assert_matches", "compare"]
 
 _MAX_SUSPECTS = 6  # inferred layouts that are diagnosed, when none fits
+_STEP = (
+    "For a weight, look at the optimizer's settings and state, at clipping, and at what is copied "
+    "back. For a buffer, look at the statistic that it follows."
+)
 SETTLE = "Give a twin (the reference run again in a higher precision), or run both in float64."
 
 
@@ -328,8 +332,9 @@ def failed(suspect: Suspect, cause: Cause) -> Finding:
 
 def with_cause(finding: Finding, cause: Cause, ranks: tuple[int, ...]) -> Finding:
     if finding.role == "update" and cause.name not in ("shape", "nonfinite"):
-        fix = "Look at the optimizer's settings and state, at clipping, and at what is copied back."
-        cause = replace(cause, name="wrong_update", fix=fix)
+        # Ranks that differ are a lead of their own, and a buffer has no optimizer.
+        own = cause.name in ("unreduced", "replicas_differ")
+        cause = replace(cause, name="wrong_update", fix=cause.fix if own else _STEP)
     return replace(
         finding,
         ok=False,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from simmesh.compare.align.placed import Placed, View
+from simmesh.compare.align.placed import Placed
 from simmesh.compare.evidence import Suspect
 from simmesh.compare.finding import Finding
 from simmesh.compare.limits import Context
@@ -138,7 +138,8 @@ class Comparison:
         suspect = placed.suspects[0] if placed.suspects else None
         computed = self._is_computed(name, suspect)
         if not self.saw_a_number:
-            self.saw_a_number = bool(np.isfinite(case.evidence.reference).any())
+            values = case.evidence.reference.flat
+            self.saw_a_number = bool(np.isfinite(values[:1]).any() or np.isfinite(values).any())
         if suspect and not placed.within_reach and (entry := self._doubts.rescaled(suspect)):
             return entry
         finding = judge(placed.suspects) if suspect else self._doubts.unplaced(case, placed)
@@ -150,19 +151,19 @@ class Comparison:
                 self._narrowed[name] = case.evidence.theirs.name, case.evidence.ours.name
         open_to_doubt = not finding.matches and not case.enforced
         if open_to_doubt and (entry := self._doubts.excused(case, placed, finding, computed)):
-            self._keep(name, placed.view)
+            self._keep(case, placed)
             return entry
         if finding.ok or not computed:  # a wrong weight's gradient is still to be judged
-            self._keep(name, placed.view)
+            self._keep(case, placed)
         if finding.ok and placed.view and placed.view.arrangement and not case.enforced:
             mismatch = partial(self._again, self._doubts.as_laid_out, name)
             return self._doubts.arranged(finding, placed.view, mismatch, computed, self._row_counts)
         follows = placed.view.follows if placed.view else frozenset()
         return Entry(finding, computed=computed, follows=follows)
 
-    def _keep(self, name: str, view: View | None) -> None:
-        if view and self._pairing.roles[name] not in ("activation_gradient", "update"):
-            self._placer.keep(name, view)
+    def _keep(self, case: Case, placed: Placed) -> None:
+        if placed.view and self._pairing.roles[case.name] not in ("activation_gradient", "update"):
+            self._placer.keep(case, placed.view, placed.matches)
 
     def _again(self, judged: Callable[[str], Finding], name: str) -> Finding:
         self._set_tolerance(name)
@@ -173,7 +174,8 @@ class Comparison:
         case = self._placer.case(name)
         placed = self._placer.place(case)
         role = self._pairing.roles[name]
-        if placed.within_reach or case.enforced or role not in ("input", "activation"):
+        settled = case.enforced or placed.within_reach
+        if settled or role not in ("input", "activation") or len(set(self._stages.values())) == 1:
             return case, placed
         stages: dict[object, dict[Holder, Stored]] = {}
         for holder, piece in sorted(

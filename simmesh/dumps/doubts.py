@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+import numpy as np
+
 from simmesh.compare.align.aligner import UNRELATED
 from simmesh.compare.align.cuts import Cut, Grid
 from simmesh.compare.align.describe import Description, describe
@@ -100,6 +102,14 @@ class Doubts:
         own = follows_the_tokens(values, self._tokens(), 8 * evidence.ours.eps)
         given_to_backward = evidence.subject.role == "loss" and finding.cause != "replicas_differ"
         share = (own or given_to_backward) and is_share(values, total, counts, suspect.match.whole)
+        if own and not share:
+            message = (
+                "Each rank has one for its own tokens, and neither their sum nor their mean gives "
+                f"the reference's {total:.8g}: the mean is {np.mean(list(values.values())):.8g}."
+            )
+            fix = "Look at the labels of each rank, and at the count that it divides by."
+            finding = replace(finding, ok=False, undecided=False, message=message, fix=fix)
+            finding = replace(finding, cause=finding.cause or "unexplained")
         if own or share or finding.cause == "unreduced" or evidence.stick.exact or len(calls) > 1:
             return Entry(_noted(finding, _OWN), lambda: finding, Doubt.OWN, _OWN, computed, share)
         return None

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -15,12 +15,12 @@ from simmesh.compare.align.placed import Placed, View
 from simmesh.compare.evidence import Evidence
 from simmesh.compare.limits import Context
 from simmesh.compare.roles import OUTCOMES, Holder
-from simmesh.compare.tiling import Declared
+from simmesh.compare.tiling import Declared, Tiling
 from simmesh.compare.verdict import by_shape, is_quiet, nearest
 from simmesh.dumps.claims import claimed, cut_checkpointed
 from simmesh.dumps.pairing import Pairing
 from simmesh.formats.layout_file import lookup
-from simmesh.formats.stored import Array, LazyArrays, Stored
+from simmesh.formats.stored import Array, LazyArrays, Shape, Stored
 
 if TYPE_CHECKING:  # a dump that fits by name and shape never imports it
     from simmesh.compare.align.aligner import Aligner
@@ -35,7 +35,6 @@ class Case:
 
     declared: its placements, where each rank has one piece. None where ranks have several.
     enforced: the user declared them, so no other arrangement will do.
-    plain: the pieces as these placements, or else their shapes, have them.
     """
 
     name: str
@@ -43,7 +42,12 @@ class Case:
     pieces: Mapping[Holder, Stored]
     declared: Declared | None
     enforced: bool
-    plain: Placed
+    lay_out: Callable[[], Placed] = Placed
+
+    @cached_property
+    def plain(self) -> Placed:
+        """The pieces as these placements, or else their shapes, have them."""
+        return self.lay_out()
 
 
 class Placer:
@@ -53,6 +57,7 @@ class Placer:
         self._pairing, self._context, self._mesh = pairing, context, pairing.layout.mesh
         self.views: dict[str, View] = {}
         self.by_value = False  # whether any of them needed more than its shapes
+        self._habits: dict[object, str | None] = {}  # the last of an outline, if it was so
         self.failures = 0  # in a row
 
     @cached_property
@@ -72,7 +77,7 @@ class Placer:
 
             own = self._same_call(name, pieces) if form.micro_batches is None else None
             evidence, plain = as_declared(name, reference, own or pieces, form, self._context)
-            return Case(name, evidence, pieces, form.placements, True, plain)
+            return Case(name, evidence, pieces, form.placements, True, lambda: plain)
         if not declared and pairing.roles[name] in ("input", "activation"):
             reference = _as_broadcast(reference, pieces)
         own = self._same_call(name, pieces)
@@ -80,7 +85,7 @@ class Placer:
             arrays = LazyArrays(dict(enumerate(pieces.values())))
             evidence = Evidence(name, reference, arrays, self._mesh, self._context)
             evidence = evidence.holding(arrays, [holder.rank for holder in pieces])
-            return Case(name, evidence, pieces, None, False, Placed())
+            return Case(name, evidence, pieces, None, False)
         claim = next((piece.claim for piece in own.values() if piece.claim), None)
         enforced = bool(declared or pairing.checkpoint or (claim and not claim.mesh_shape))
         by_rank: Mapping[int, Array] = LazyArrays({h.rank: piece for h, piece in own.items()})
@@ -90,13 +95,10 @@ class Placer:
         for mesh, placements in options:
             evidence = Evidence(name, reference, by_rank, mesh, self._context)
             if candidates := by_shape(evidence, placements):
-                suspects = nearest(evidence, candidates, inferred=None in placements)
-                shapes = {holder: piece.shape for holder, piece in own.items()}
-                view = View(
-                    reference.shape, shapes, None if pairing.checkpoint else suspects[0].tiling
-                )
-                return Case(name, evidence, pieces, placements, enforced, Placed(suspects, view))
-        return Case(name, evidence, pieces, placements, enforced, Placed())
+                shapes = {} if pairing.checkpoint else {h: piece.shape for h, piece in own.items()}
+                lay_out = partial(_laid_out, evidence, candidates, None in placements, shapes)
+                return Case(name, evidence, pieces, placements, enforced, lay_out)
+        return Case(name, evidence, pieces, placements, enforced)
 
     def _same_call(self, name: str, pieces: Mapping[Holder, Stored]) -> dict[Holder, Stored] | None:
         """One piece for each rank, if the ranks call the layer as often as the reference does."""
@@ -111,10 +113,11 @@ class Placer:
         subject = self._pairing.subject(case.name)
         guide = self.views.get(subject or "")
         bound = bool(guide and (guide.searched or guide.follows))
-        quiet = case.plain.suspects and is_quiet(case.plain.suspects[0])
-        if case.enforced or (quiet and not bound):
-            return case.plain
-        if case.plain.matches and not bound and not self.by_value and not self._is_key(case):
+        if not case.enforced and not guide and (like := self._habits.get(self._outline(case))):
+            placed = self.aligner.as_the_like(case.evidence, case.pieces, like)
+            if is_quiet(placed.suspects[0]):
+                return placed
+        if case.enforced or (case.plain.suspects and not bound and self._is_settled(case)):
             return case.plain
         from simmesh.compare.align.aligner import as_copies, nearest_of
 
@@ -126,6 +129,18 @@ class Placer:
         if self._is_worth_a_search(case, best):
             best = nearest_of([best, self._search(case)])
         return best
+
+    def _is_settled(self, case: Case) -> bool:
+        """Whether no other view could suit the pieces better than that of their shapes."""
+        suspect, others = case.plain.suspects[0], self.by_value or self._is_key(case)
+        return is_quiet(suspect) or (suspect.matches and not others) or suspect.in_place
+
+    def _outline(self, case: Case) -> object:
+        """What tensors share that are likely to be arranged alike. None where that is in doubt."""
+        slots = {(h.rank, h.call): piece.shape for h, piece in case.pieces.items()}
+        if not self.by_value or len(slots) < len(case.pieces) or any(case.declared or ()):
+            return None
+        return case.evidence.reference.shape, self._pool(case), *slots.items()
 
     def _is_key(self, case: Case) -> bool:
         return case.evidence.subject.role in ("input", "parameter", "buffer")
@@ -144,6 +159,8 @@ class Placer:
             yield replace(placed, view=replace(placed.view, searched=True)) if disputed else placed
 
     def _is_worth_a_search(self, case: Case, best: Placed) -> bool:
+        if best.suspects and best.suspects[0].in_place:
+            return False
         if best.within_reach:  # but a copy has no rounding: its values may only be alike
             return self._is_key(case) and best.error > 0 and not is_quiet(best.suspects[0])
         if case.evidence.stick.exact and best.suspects and not self._is_key(case):
@@ -181,12 +198,22 @@ class Placer:
         values = self._pairing.references[name].load()
         return not values.size or bool((values == values.flat[0]).all())
 
-    def keep(self, name: str, view: View) -> None:
-        self.views[name] = view
-        if view.tiling is None and view.arrangement is not None:
-            self.by_value = True
-        if len(self._pairing.calls[(parsed := self._pairing.parsed[name]).stem]) > 1:
-            self.aligner.remember_calls(parsed.call, view.shapes)
+    def keep(self, case: Case, view: View, right: bool) -> None:
+        """Take note of where a tensor was put, which may be where it is not quite `right`."""
+        self.views[case.name] = view
+        self.by_value |= view.arrangement is not None
+        if right and (outline := self._outline(case)):
+            self._habits[outline] = case.name if view.arrangement else None
+        if call := self._pool(case):
+            self.aligner.remember_calls(call, view.shapes)
+
+
+def _laid_out(
+    evidence: Evidence, candidates: list[Tiling], inferred: bool, shapes: Mapping[Holder, Shape]
+) -> Placed:
+    suspects = nearest(evidence, candidates, inferred)
+    view = View(evidence.reference.shape, shapes, suspects[0].tiling) if shapes else None
+    return Placed(suspects, view)
 
 
 def _as_broadcast(reference: Array, pieces: Mapping[Holder, Stored]) -> Array:

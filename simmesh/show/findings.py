@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from itertools import groupby
+from textwrap import TextWrapper
 
 from rich.cells import cell_len
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.text import Text
 
 from simmesh.compare.finding import Finding, listing
@@ -24,10 +25,8 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def describe_finding(finding: Finding) -> RenderableType:
-    """One mismatch in full: its cause, the evidence and the usual fix."""
-    from rich.table import Table  # slow to import, and a match does not need it
-
+def describe_finding(finding: Finding, width: int = 100) -> Text:
+    """One mismatch in full: its cause, the evidence and the usual fix. Lines break at spaces."""
     measured = f"{_number(finding.error)}, where rounding allows {_number(finding.tolerance)}"
     rows = {
         "cause": finding.cause or "",
@@ -36,13 +35,14 @@ def describe_finding(finding: Finding) -> RenderableType:
         "where": finding.where,
         "next": finding.fix,
     }
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="dim")
-    grid.add_column(overflow="fold")
-    for label, text in rows.items():
-        if text:
-            grid.add_row(f"  {label}", plain(text, "bold" if label == "cause" else ""))
-    return grid
+    wrapper = TextWrapper(max(width - 12, 20), break_long_words=False, break_on_hyphens=False)
+    return Text("\n").join(
+        Text.assemble(
+            (f"  {'' if number else label:10}", "dim"), (line, "bold" * (label == "cause"))
+        )
+        for label, text in rows.items()
+        for number, line in enumerate(wrapper.wrap(printable(text)))
+    )
 
 
 def findings_table(findings: Sequence[Finding], everything: bool = False) -> Text:
@@ -111,7 +111,7 @@ def print_check_report(report: CheckReport, console: Console, everything: bool =
     console.print()
     if report.first:
         say(f"first mismatch: {report.first.name}", "bold red")
-        console.print(describe_finding(report.first))
+        console.print(describe_finding(report.first, console.width), soft_wrap=True)
         say(report.summary)
         if not report.ordered:
             say("These files keep no execution order, so 'first' is a guess from the names.", "dim")

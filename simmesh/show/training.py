@@ -25,7 +25,7 @@ def print_reports(reports: Sequence[Report], processes: int, console: Console) -
         if report.first:
             where = f"first mismatch: {report.first.name} ({report.first.place})"
             console.print(plain(where, "bold red"), soft_wrap=True)
-            console.print(describe_finding(report.first.finding))
+            console.print(describe_finding(report.first.finding, console.width), soft_wrap=True)
             console.print()
     failed = sum(not report.ok for report in reports)
     count = f"{len(reports)} scenario{'s' * (len(reports) != 1)}"

@@ -33,7 +33,7 @@ class Aligner:
     def __init__(self, mesh: ProcessMesh, views: Mapping[str, View]) -> None:
         self._views, self._cuts = views, Cuts(mesh)
         self._grids: dict[str, list[Grid]] = {}
-        self._of_tilings: dict[tuple[int, object], list[Grid]] = {}
+        self._learned: dict[object, list[Grid]] = {}
         self._calls: dict[int, dict[frozenset[Slot], None]] = {}
 
     @property
@@ -42,12 +42,14 @@ class Aligner:
         new = len(self._views) - len(self._grids)
         for name in list(islice(reversed(list(self._views) if new else []), new))[::-1]:
             view = self._views[name]
-            key = id(view.tiling), tuple((holder.rank, holder.call) for holder in view.shapes)
-            if view.tiling is None or key not in self._of_tilings:
+            # Tensors of one layout share their tiling, and those of one habit their patches.
+            patches = view.arrangement.patches.values() if view.arrangement else ()
+            key = id(view.tiling), *map(id, patches), *map(_slot, view.shapes), view.shape
+            if key not in self._learned:
                 shown_by = name if view.searched else min(view.follows, default=None)
                 found = arrangement_of(view)
-                self._of_tilings[key] = self._cuts.learn(found, shown_by) if found else []
-            self._grids[name] = [replace(g, shapes=view.shapes) for g in self._of_tilings[key]]
+                self._learned[key] = self._cuts.learn(found, shown_by) if found else []
+            self._grids[name] = [replace(g, shapes=view.shapes) for g in self._learned[key]]
         return self._grids
 
     def remember_calls(self, call: int, holders: Iterable[Holder]) -> None:
@@ -65,6 +67,17 @@ class Aligner:
             return Placed(fault=fault(carried, evidence, pieces, pooled=True))
         follows = view.follows | {subject} if view.searched else view.follows
         return _under(carried, evidence, pieces, follows=follows)
+
+    def as_the_like(self, evidence: Evidence, pieces: Pieces, like: str) -> Placed:
+        """Just as the tensor `like`, whose pieces had the same ranks, calls and shapes."""
+        view = self._views[like]
+        assert view.arrangement
+        by_slot = {_slot(holder): found for holder, found in view.arrangement.patches.items()}
+        own = {holder: piece for holder, piece in pieces.items() if _slot(holder) in by_slot}
+        found = Arrangement(view.shape, shapes_of(own), {h: by_slot[_slot(h)] for h in own})
+        return _under(
+            found, evidence, own, follows=view.follows | {like} if view.searched else view.follows
+        )
 
     def as_before(self, evidence: Evidence, pieces: Pieces, call: int | None) -> Iterator[Placed]:
         """Under cuts that are known or plain. Given a `call`, some pieces are of other calls."""
@@ -85,7 +98,7 @@ class Aligner:
     def search(self, evidence: Evidence, pieces: Pieces, pooled: bool, tiled: bool) -> Placed:
         """By the tensor's own values. If its shapes have `tiled` it, no piece is mere padding."""
         placed = Placed()
-        for found in by_value(evidence, pieces):
+        for found in by_value(evidence, pieces, every=tiled and not pooled):
             located = found.located()
             if pooled:  # another call may have some equal rows, such as one token's embedding
                 whole = located.without(located.left_over())

@@ -24,12 +24,17 @@ def as_numbers(array: Array) -> Array:
     if array.dtype.kind == "c":
         array = array.real
     wide = np.float32 if array.dtype.itemsize <= 4 and array.dtype.kind not in "iu" else np.float64
-    return np.nan_to_num(array.astype(wide, copy=False), nan=0.0).clip(-1e15, 1e15)
+    numbers: Array = np.fmin(np.fmax(array.astype(wide, copy=False), -1e15), 1e15)
+    return numbers
 
 
-def peaks(array: Array, size: int) -> Array:
-    """The flat index of the largest value in each stretch, as long as suits an array of `size`."""
-    flat, stretch = array.reshape(-1), min(max(size // _LANDMARKS, 1), _STRETCH)
+def _stretch(size: int) -> int:
+    return min(max(size // _LANDMARKS, 1), _STRETCH)
+
+
+def peaks(array: Array, stretch: int) -> Array:
+    """The flat index of the largest value in each stretch."""
+    flat = array.reshape(-1)
     if stretch == 1:
         return np.arange(flat.size)
     if flat.dtype.itemsize == 2:  # positive 16-bit floats sort as their bits do, and much faster
@@ -51,9 +56,10 @@ def anchors(
     piece: Array, reference: Array, steps: tuple[int, int], allowed: float
 ) -> Iterator[tuple[int, int]]:
     """Pairs of flat indices at which both have the same window, to within `allowed`."""
-    size = min(piece.size, reference.size)
+    stretch = _stretch(min(piece.size, reference.size))
     sides = [
-        windows(x, peaks(x, size), step) for x, step in zip((piece, reference), steps, strict=True)
+        windows(x, peaks(x, stretch), step)
+        for x, step in zip((piece, reference), steps, strict=True)
     ]
     flipped = piece.size > reference.size
     (few_starts, few), (many_starts, many) = sides[::-1] if flipped else sides
@@ -74,38 +80,51 @@ def anchors(
         yield (theirs, ours) if flipped else (ours, theirs)
 
 
-def _keys(array: Array) -> Array:
+def _keys(array: Array, stretch: int) -> Array:
     """The landmarks along the rows and down the columns, each as one number.
 
     That is the window rounded to bf16, so that it survives a cast and float32's rounding.
     """
-    starts = peaks(array, array.size)
+    starts = peaks(array, stretch)
     steps = (1, array.shape[-1]) if array.ndim > 1 else (1,)
     values = np.concatenate([windows(array, starts, step)[1] for step in steps])
     bits = values.astype(np.float32).view(np.uint32)
     rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
-    return np.unique(np.ascontiguousarray(rounded).view(np.uint64))
+    keys = np.sort(np.ascontiguousarray(rounded).view(np.uint64).ravel())
+    return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
 
 
 class Index:
     """The landmarks of many tensors, to ask which of them a piece has values of."""
 
     def __init__(self, arrays: Iterable[Array]) -> None:
-        found = [_keys(array) for array in arrays]
+        found, self._stretches = [], []
+        for array in arrays:
+            found.append(_keys(array, _stretch(array.size)))
+            self._stretches.append(_stretch(array.size))
         keys = np.concatenate([np.zeros(0, np.uint64), *found])
         owners = np.repeat(np.arange(len(found), dtype=np.int32), list(map(len, found)))
         order = keys.argsort()
         self._keys, self._owners = keys[order], owners[order]
 
     def owners(self, piece: Array) -> dict[int, float]:
-        """The tensors that have landmarks of the piece, and which share of them."""
-        keys = _keys(piece)
+        """The tensors that have landmarks of the piece, and the share of those they could have."""
+        keys = _keys(piece, stretch := _stretch(piece.size))
         lows, highs = (np.searchsorted(self._keys, keys, side) for side in ("left", "right"))
         counts = np.where(highs - lows > _COMMON, 0, highs - lows)
         at = np.repeat(lows - counts.cumsum() + counts, counts) + np.arange(counts.sum())
-        votes = Counter(self._owners[at].tolist())
+        owners, landmarks = self._owners[at], np.repeat(np.arange(len(keys)), counts)
+        votes = Counter(owners.tolist())
+        if len(votes) > 1:  # a tensor that is only like the best one has some of that one's too
+            best = [owner for owner, n in votes.items() if n >= 0.9 * max(votes.values())]
+            taken = np.isin(owners, best)
+            votes = Counter(owners[taken | ~np.isin(landmarks, landmarks[taken])].tolist())
         least = 1 + (len(self._keys) > _LANDMARKS**2)  # among many, one may agree by chance
-        return {owner: n / len(keys) for owner, n in sorted(votes.items()) if n >= least}
+        return {
+            owner: n / max(len(keys) * min(stretch / self._stretches[owner], 1), _COMMON)
+            for owner, n in sorted(votes.items())
+            if n >= least
+        }
 
 
 def signature(array: Array) -> object:

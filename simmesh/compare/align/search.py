@@ -17,8 +17,11 @@ from simmesh.formats.stored import Shape
 _COPIED = 1e-12  # a relative error that only a copy has
 
 
-def by_value(evidence: Evidence, pieces: Pieces) -> Iterator[Arrangement]:
-    """Where the pieces are as copies, which is sharper, and then to within rounding."""
+def by_value(evidence: Evidence, pieces: Pieces, every: bool) -> Iterator[Arrangement]:
+    """Where the pieces are as copies, which is sharper, and then to within rounding.
+
+    If `every` piece must be found, it gives up once the first is not.
+    """
     limits = [evidence.closeness]
     if evidence.stick.exact:
         limits = [0.0]
@@ -33,6 +36,9 @@ def by_value(evidence: Evidence, pieces: Pieces) -> Iterator[Arrangement]:
             if key not in seen:
                 seen[key] = locate(piece, evidence.reference, limit)
             patches[holder] = seen[key]
+            if every and piece.size and not any(patches.values()):
+                break
+        patches = {holder: patches.get(holder, []) for holder in pieces}
         found = Arrangement(evidence.reference.shape, shapes_of(pieces), patches)
         yield found.spread(evidence.reference, limit)
 
@@ -75,11 +81,12 @@ def fault(found: Arrangement, evidence: Evidence, pieces: Pieces, pooled: bool) 
         return Cause("replicas_differ", message, "Look at what sets them apart.", ranks=ranks)
     holes = copies == 0
     where = f"No rank holds {holes.sum():,} of its {holes.size:,} values{_place(holes)}"
-    if ranks:
+    again = pooled and evidence.subject.role == "input" and copies.max() > 1
+    if ranks and not again:
         return Cause(
             "unexplained", f"{where}, and others are on {listing('rank', ranks)}.", ranks=ranks
         )
-    if copies.max() > 1 and sum(patch.size for _, patch in found) % copies.size == 0:
+    if again or (copies.max() > 1 and sum(patch.size for _, patch in found) % copies.size == 0):
         fix = ONE_BATCH if evidence.subject.role == "input" else TWICE
         return Cause("misplaced", f"{where}, while others are held {copies.max()} times.", fix)
     return Cause("shape", f"{where}.", "Look for a remainder that was dropped, or a lost piece.")

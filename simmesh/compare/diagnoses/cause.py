@@ -52,6 +52,8 @@ def spell_groups(groups: list[tuple[str, ...]]) -> str:
 def spell_rows(suspect: Suspect, rows: Array) -> str:
     """Such as "2 of 300 rows (rows 7, 41)". The rows of a vector are its elements."""
     noun = "element" if len(suspect.evidence.reference.shape) <= 1 else "row"
+    if rows.all():
+        return f"All {rows.size} {noun}s"
     found = np.argwhere(rows)
     first = [index[0] if len(index) == 1 else index for index in found[:6].tolist()]
     shown = listing(noun, first) + (", ..." if len(found) > len(first) else "")

@@ -20,7 +20,7 @@ _FEWEST = 8  # so few values, ids above all, are found somewhere by chance
 def misplaced(suspect: Suspect) -> Cause | None:
     """The worst piece is, all of it, another part of the reference."""
     evidence, by_rank = suspect.evidence, suspect.errors.by_rank
-    if suspect.tiling.reductions or not evidence.context.is_early:
+    if suspect.tiling.reductions or suspect.in_place or not evidence.context.is_early:
         return None
     block, (key,) = max(
         ((block, keys) for block in suspect.tiling.blocks for keys in block.copies),
@@ -73,7 +73,7 @@ def _indices(axes: Axes, shape: Shape) -> list[set[int]]:
 def shifted(suspect: Suspect) -> Cause | None:
     """Flattened, most of it is the reference at an offset."""
     evidence, stick = suspect.evidence, suspect.evidence.stick
-    if stick.exact or stick.has_masks or not evidence.context.is_early:
+    if stick.exact or stick.has_masks or suspect.in_place or not evidence.context.is_early:
         return None
     actual, expected = suspect.actual.reshape(-1), suspect.expected.reshape(-1)
     pairs = anchors(actual, expected, (1, 1), evidence.closeness * stick.rms)
@@ -90,9 +90,8 @@ def shifted(suspect: Suspect) -> Cause | None:
     if actual.size < 2 * _FEWEST or not suspect.mended_by(undo):
         return None
     rows, rest = divmod(abs(by), suspect.expected.shape[-1])
-    amount = (
-        f"{abs(by)} elements" if rest or len(stick.shape) < 2 else f"{rows} row{'s' * (rows > 1)}"
-    )
+    count, unit = (abs(by), "element") if rest or len(stick.shape) < 2 else (rows, "row")
+    amount = f"{count} {unit}{'s' * (count > 1)}"
     return Cause(
         "misplaced",
         f"Flattened, it is the reference read from {amount} too {'late' if by > 0 else 'early'}.",
@@ -105,7 +104,7 @@ def columns_permuted(suspect: Suspect) -> Cause | None:
     evidence, width = suspect.evidence, suspect.expected.shape[-1]
     everything = (slice(0, suspect.errors.rows.size), slice(0, width))
     some = probes(suspect.errors.rows.size, FEATURES)
-    if some.size < 2 or width < 2 or not evidence.context.is_early:
+    if some.size < 2 or width < 2 or suspect.in_place or not evidence.context.is_early:
         return None
     actual, expected = (block_of(x, everything)[some].T for x in (suspect.actual, suspect.expected))
     found = Rows(expected, evidence.closeness).find(actual)

@@ -34,7 +34,7 @@ _FINGERPRINT = 64  # values by which a piece is matched to a block
 def shard_order(suspect: Suspect) -> Cause | None:
     """The pieces are right under another shard order, split factor or order of the ranks."""
     errors = suspect.errors.by_rank
-    if suspect.tiling.layout is None:
+    if suspect.tiling.layout is None or suspect.in_place:
         return None
     worst = max(errors, key=errors.__getitem__)
     return _rearranged(suspect.evidence, suspect.tiling.layout, suspect.explained_by, worst)

@@ -36,7 +36,7 @@ def rows_dropped(suspect: Suspect) -> Cause | None:
 def rows_permuted(suspect: Suspect) -> Cause | None:
     """The rows are the reference's, in another order."""
     wrong = suspect.wrong_rows
-    if wrong.sum() < 2 or suspect.expected.dtype == bool:
+    if wrong.sum() < 2 or suspect.expected.dtype == bool or suspect.in_place:
         return None
     width = suspect.actual.shape[-1]
     limit = 0.0 if suspect.evidence.stick.exact else suspect.match.row
@@ -46,8 +46,8 @@ def rows_permuted(suspect: Suspect) -> Cause | None:
         return None
     return Cause(
         "rows_permuted",
-        f"It has the right rows in the wrong order: {spell_rows(suspect, wrong)} moved. Counting "
-        f"rows straight through, row {example[0]} holds the reference's row {example[1]}.",
+        f"It has the right rows in the wrong order: {spell_rows(suspect, wrong).lower()} moved. "
+        f"Counting straight through, row {example[0]} holds the reference's row {example[1]}.",
         "Look for a permutation that is applied where its inverse should be, or for pieces that "
         "are gathered in another order than they were cut.",
     )

@@ -12,6 +12,8 @@ def unexplained(suspect: Suspect) -> Cause:
     actual, expected, row = suspect.actual, suspect.expected, suspect.worst_row
     if expected.size == 1:
         return Cause("unexplained", f"It is {_show(actual)}; the reference is {_show(expected)}.")
+    if suspect.evidence.subject.role == "update" and not actual.any():
+        return Cause("unexplained", "It did not change at all, and the reference's did.")
     ours, theirs = (side[row].astype(np.complex128) for side in (actual, expected))
     gaps = np.where(ours == theirs, 0, np.nan_to_num(np.abs(ours - theirs), nan=np.inf))
     gaps[np.isnan(ours) & np.isnan(theirs)] = 0
