@@ -89,7 +89,8 @@ def indexable(array: Array, axes: Axes) -> Array:
 
 
 def block_of(array: Array, axes: Axes) -> Array:
-    return indexable(array, axes)[as_index(axes)]
+    block: Array = indexable(array, axes)[as_index(axes)]
+    return block
 
 
 def wide_dtype(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
@@ -250,6 +251,7 @@ class Yardstick:
                     continue
                 agree &= head == copy.values.flat[:_GAP].tobytes() and (worst == row_squares).all()
                 worst = np.maximum(worst, row_squares)
+            assert worst is not None
             if len(axes) == 2 and not isinstance(axes[0], slice):  # a row may come twice
                 np.add.at(squares.reshape(by_row), axes[0], worst)
             else:
@@ -286,7 +288,7 @@ class Yardstick:
             if factors is not None and count % _GAP == 0:
                 factors.append(np.vecdot(wanted, difference).real / _row_squares(wanted))
             if self.counts_crossings and factors is not None:
-                self._crossings += np.count_nonzero((actual.real > 0) != (wanted.real > 0))
+                self._crossings += int(np.count_nonzero((actual.real > 0) != (wanted.real > 0)))
             if copy.slack is not None:
                 slack = self.with_rows(copy.slack)[at] * self.zoom
                 difference = np.maximum(np.abs(difference) - slack, 0)

@@ -12,8 +12,15 @@ from simmesh.compare.finding import Finding
 from simmesh.compare.roles import OUTCOMES, stem
 
 # Causes that an earlier tensor may well be behind. The others tell their own story.
-_VAGUE = ("unexplained", "replicas_differ", "rows_permuted", "shard_order", "misplaced")
-_VAGUE += ("shape", "missing")
+_VAGUE = {
+    "unexplained",
+    "replicas_differ",
+    "rows_permuted",
+    "shard_order",
+    "misplaced",
+    "shape",
+    "missing",
+}
 
 
 class Doubt(Enum):
@@ -66,7 +73,7 @@ def decide(entries: Sequence[Entry]) -> list[Finding]:
     at_fault = [e.computed and _is_to_blame(e, ahead[n + 1]) for n, e in enumerate(entries)]
     troubles = (n for n, entry in enumerate(entries) if at_fault[n] or not entry.finding.ok)
     trouble = next(troubles, len(entries))
-    findings, blamed = [], set()
+    findings, blamed = [], set[str]()
     for place, entry in enumerate(entries):
         layer = name = entry.finding.name
         while layer and layer not in uses:
@@ -91,6 +98,7 @@ def _is_to_blame(entry: Entry, ahead: _Ahead) -> bool:
     failure = ahead.failure.finding
     # A wrong weight or input did not come from anything.
     vague = failure.cause in _VAGUE and ahead.failure.computed and not entry.innocent
+    vague |= doubt is Doubt.OWN and not entry.single and failure.cause == "addend_missing"
     if doubt is Doubt.STRAY:
         return vague and failure.role not in OUTCOMES
     if doubt is Doubt.UNEVEN:

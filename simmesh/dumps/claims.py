@@ -33,8 +33,8 @@ def claimed(
     if sorted(groups.flat) != sorted(holder.rank for holder in pieces):
         return [unknown]
     # A mesh of the stack's own, with one more dim for the other groups of its kind.
-    names = claim.dim_names or range(len(placements))
-    names = [name if str(name).isidentifier() else f"dim{n}" for n, name in enumerate(names)]
+    given = claim.dim_names or ("",) * len(placements)
+    names = [name if str(name).isidentifier() else f"dim{n}" for n, name in enumerate(given)]
     if len(groups) == 1:
         return [(ProcessMesh(groups.reshape(claim.mesh_shape), names), placements), unknown]
     own = ProcessMesh(groups.reshape(-1, *claim.mesh_shape), ["_".join(["beside", *names]), *names])

@@ -203,9 +203,9 @@ def _in_order(
                 for scope in _around(own, scopes):
                     key = id(equals), scope
                     queue = queues.setdefault(key, _starting_with(scope, equals))
-                    if label := next((each for each in queue if each not in taken), None):
-                        taken.add(label)
-                        targets.setdefault((rank, own), []).append(label)
+                    if free := next((each for each in queue if each not in taken), None):
+                        taken.add(free)
+                        targets.setdefault((rank, own), []).append(free)
                         break
 
 

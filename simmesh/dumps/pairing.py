@@ -155,8 +155,8 @@ def _is_same(one: Stored, other: Stored) -> bool:
     """But for a cast, which a wrapper may add."""
     if one.shape != other.shape:
         return False
-    sides = (tensor.load().astype(np.complex128) for tensor in (one, other))
-    return np.allclose(*sides, rtol=2**-7, atol=0, equal_nan=True)
+    ours, theirs = (tensor.load().astype(np.complex128) for tensor in (one, other))
+    return np.allclose(ours, theirs, rtol=2**-7, atol=0, equal_nan=True)
 
 
 class _Matcher:

@@ -21,6 +21,7 @@ from simmesh.dumps.claims import claimed, cut_checkpointed
 from simmesh.dumps.pairing import Pairing
 from simmesh.formats.layout_file import lookup
 from simmesh.formats.stored import Array, LazyArrays, Shape, Stored
+from simmesh.layout import ProcessMesh
 
 if TYPE_CHECKING:  # a dump that fits by name and shape never imports it
     from simmesh.compare.align.aligner import Aligner
@@ -89,9 +90,13 @@ class Placer:
         claim = next((piece.claim for piece in own.values() if piece.claim), None)
         enforced = bool(declared or pairing.checkpoint or (claim and not claim.mesh_shape))
         by_rank: Mapping[int, Array] = LazyArrays({h.rank: piece for h, piece in own.items()})
+        options: list[tuple[ProcessMesh, Declared]] = (
+            [(self._mesh, declared)] if declared else claimed(own, self._mesh, stored)
+        )
         if pairing.checkpoint:
-            by_rank, declared = cut_checkpointed(*own.values(), stored, self._mesh, declared)
-        options = [(self._mesh, declared)] if declared else claimed(own, self._mesh, stored)
+            (whole,) = own.values()
+            by_rank, dealt = cut_checkpointed(whole, stored, self._mesh, declared)
+            options = [(self._mesh, dealt)]
         for mesh, placements in options:
             evidence = Evidence(name, reference, by_rank, mesh, self._context)
             if candidates := by_shape(evidence, placements):

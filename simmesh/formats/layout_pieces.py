@@ -34,12 +34,12 @@ class Form:
 def read_form(table: dict[str, Any], mesh: ProcessMesh, placements: tuple[Placement, ...]) -> Form:
     """`mesh` and `placements` are those of the table, already read."""
     _require_keys(table, Form)
-    dims = {key: table.get(key) for key in ("zigzag", "strided")}
+    dims: dict[str, Any] = {key: table.get(key) for key in ("zigzag", "strided")}
     sharded = [n for n, p in zip(mesh.dim_names, placements, strict=True) if isinstance(p, Shard)]
     for key, dim in dims.items():
         if dim is not None and dim not in sharded:
             raise ValueError(f"{key} is {dim!r}, which is no mesh dim that its placements shard")
-    flags = {key: table.get(key, False) for key in ("flat", "padded")}
+    flags: dict[str, Any] = {key: table.get(key, False) for key in ("flat", "padded")}
     for key, flag in flags.items():
         if not isinstance(flag, bool):
             raise ValueError(f"{key} is true or false, not {flag!r}")
@@ -52,7 +52,8 @@ def read_form(table: dict[str, Any], mesh: ProcessMesh, placements: tuple[Placem
     if axes is not None and not (_are_whole(axes) and sorted(axes) == list(range(len(axes)))):
         raise ValueError(f"axes is an order of the reference's axes, like [1, 0, 2], not {axes!r}")
     part = _read_part(table["part"]) if "part" in table else None
-    return Form(mesh, placements, *dims.values(), *flags.values(), axis, axes and tuple(axes), part)  # type: ignore[arg-type]
+    order = None if axes is None else tuple(axes)
+    return Form(mesh, placements, **dims, **flags, micro_batches=axis, axes=order, part=part)
 
 
 def _read_part(table: Any) -> Part:
@@ -63,7 +64,9 @@ def _read_part(table: Any) -> Part:
     numbers = [value for key, value in table.items() if key != "shares"]
     if not _are_whole(table["shares"]) or not _are_whole(numbers):
         raise ValueError(example)
-    part = Part(**table | {"shares": tuple(table["shares"])})
+    part = Part(
+        tuple(table["shares"]), table["index"], table.get("axis", 0), table.get("groups", 1)
+    )
     if min(*part.shares, part.groups, 1) < 1 or not 0 <= part.index < len(part.shares):
         raise ValueError(f"{example}, with counts above 0 and the index of one of the shares")
     return part

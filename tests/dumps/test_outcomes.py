@@ -67,6 +67,10 @@ def test_a_partial_output_is_a_note_only_if_it_is_reduced_later():
     assert first_of(STEP, on_two(STEP, a_out=terms("a.out"))) is None
     lost = on_two(STEP | {"grad.w": -STEP["w"]}, b_out=terms("b.out"), c_out=terms("c.out"))
     assert first_of(STEP, lost) == ("b.out", "unreduced")
+    residual = {n: STEP[n] for n in NAMES[:3]} | {"c.out": STEP["a.out"] + STEP["b.out"]}
+    sums = [STEP["a.out"] + term for term in terms("b.out")]
+    ranks = on_two(residual, a_out=[STEP["a.out"]] * 2, b_out=terms("b.out"), c_out=sums)
+    assert first_of(residual, ranks, "tp=2") == ("b.out", "unreduced")
 
 
 def test_rows_in_another_order_need_the_order_to_come_back():

@@ -14,7 +14,7 @@ import numpy as np
 
 from simmesh.compare.align.landmarks import WINDOW, anchors, as_numbers
 from simmesh.compare.align.nearest import FEATURES, Rows
-from simmesh.compare.measure import Axes, as_index, probes
+from simmesh.compare.measure import Axes, block_of, probes
 from simmesh.compare.tiling import lengths_of
 from simmesh.formats.stored import Array, Shape
 
@@ -54,7 +54,7 @@ class Patch:
             piece = piece.swapaxes(-1, -2)
         if self.span:
             piece = piece.reshape(-1)[self.span]
-        return piece.reshape(-1, self.width)[as_index(self.source)].reshape(lengths_of(self.axes))
+        return block_of(piece.reshape(-1, self.width), self.source).reshape(lengths_of(self.axes))
 
     def within(self, span: slice, shape: Shape) -> Iterator["Patch"]:
         """The parts of it that a flat slice has, of a piece of this shape."""
