@@ -168,7 +168,9 @@ class Evidence:
         reduced = tiling.reductions and not self.stick.exact
         dtype = self.stick.dtype if reduced else self._dtype
         # Blocks found by value may leave out rows that only repeat others.
-        whole = np.empty(self.stick.shape, dtype) if tiling.layout else self.reference.astype(dtype)
+        whole = np.empty(self.stick.shape, dtype)
+        if not tiling.layout:
+            whole[...] = self.reference if whole.dtype.kind == "c" else self.reference.real
         for block in tiling.blocks:
             values = self.copy(tiling, block.copies[0]).values
             indexable(whole, block.axes)[as_index(block.axes)] = values

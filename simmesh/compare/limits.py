@@ -163,9 +163,7 @@ class Context:
             return Limits(whole, JUMP**2 * whole), Limits(whole, JUMP**2 * whole)
         if subject.twin is not None:
             match = _by_twin(subject)
-            # In bf16 so many ReLUs switch that the twin has its share of them.
-            many = subject.precision.eps > precision_of("float16").eps
-            kinks = 0.0 if many else self._kinks(subject, self._few_switched)
+            kinks = self._kinks(subject, self._few_switched)
             return match, Limits(kinks, math.inf) if kinks > match.whole else match
         if subject.role in ("input", *WEIGHTS):  # copies, which no layer's rounding has reached
             return Limits(unit, 2 * unit), Limits(unit, 2 * unit)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from simmesh.compare.finding import Finding
 from simmesh.compare.roles import GRADIENTS, OUTCOMES, WEIGHTS, stem
+from simmesh.formats.precision import precision_of
 
 
 def and_more(names: Sequence[str]) -> str:
@@ -23,10 +24,14 @@ def notes_on(findings: Sequence[Finding], notes: Mapping[str, str]) -> list[str]
 def blame_a_cast(findings: list[Finding], narrowed: Mapping[str, tuple[str, str]]) -> list[Finding]:
     """A tensor that the ranks hold in a narrower dtype is the cause if all else was exact.
 
-    `narrowed` has those whose values that changed, with the reference's dtype and the ranks'.
+    `narrowed` has all such tensors, each with the reference's dtype and the ranks'.
     """
     trouble = next((n for n, f in enumerate(findings) if f.cause or f.undecided), 0)
-    cast = [n for n, finding in enumerate(findings[:trouble]) if finding.name in narrowed]
+    cast = [
+        n
+        for n, finding in enumerate(findings[:trouble])
+        if finding.name in narrowed and finding.error
+    ]
     exact = sum(finding.matches and not finding.error for finding in findings[:trouble])
     vague = findings and findings[trouble].cause in (None, "unexplained", "tie_flip")
     if not cast or not vague or exact <= 2 * len(cast):
@@ -42,6 +47,31 @@ def blame_a_cast(findings: list[Finding], narrowed: Mapping[str, tuple[str, str]
         f"{finding.error:.2g}. After it, {findings[trouble].name} differs.",
         fix=f"Keep it in {wide}, or cast it in the reference too.",
     )
+    return findings
+
+
+def doubt_narrow_sums(
+    findings: list[Finding], narrowed: Mapping[str, tuple[str, str]]
+) -> list[Finding]:
+    """Gradients alone are narrower on the ranks, and further off than rounding them once is."""
+    others = [finding for finding in findings if finding.role not in OUTCOMES and finding.matches]
+    if not others or any(finding.name in narrowed for finding in others):
+        return findings
+    forward = [finding.error for finding in others if finding.role == "activation"]
+    for place, finding in enumerate(findings):
+        wide, narrow = narrowed.get(finding.name, ("", ""))
+        if finding.role == "gradient" and narrow and finding.error > 2 * precision_of(narrow).eps:
+            message = (
+                f"The reference has it in {wide} and the ranks in {narrow}, and it is off by "
+                f"{finding.error:.2g}, several times what one cast does."
+            )
+            found = replace(finding, message=message, fix=f"Sum it in {wide} on the ranks too.")
+            findings[place] = replace(found, undecided=True)
+            if forward and not any(forward):  # so the error is not the forward pass's
+                ranks = tuple(finding.rank_errors)
+                findings[place] = replace(
+                    found, ok=False, undecided=False, cause="narrowed", ranks=ranks
+                )
     return findings
 
 

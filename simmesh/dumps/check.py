@@ -48,6 +48,11 @@ def check(
     rename: prefixes or globs of names on the ranks, each with the reference's for it.
     ignore: names or globs of tensors to leave out.
     progress: is told how many tensors are done, and of how many.
+
+    >>> import simmesh as sm
+    >>> x = np.arange(6.0).reshape(2, 3)
+    >>> print(sm.check({"out": x}, {0: {"out": x[:1]}, 1: {"out": x[1:]}}, "dp=2"))
+    1 tensor matches; no gradient was compared
     """
     if is_recording(reference) or is_recording(ranks):
         from simmesh.dumps.recordings import check_folders  # which comes back with their tensors

@@ -61,6 +61,10 @@ class Comparison:
             message = f"It was not read, since it is {self._pairing.skipped[name]}."
             unread = Finding(name, True, message=message, noted=True, role=entry.finding.role)
             entry = Entry(unread, computed=False)
+        if not entry.finding.ok and self._is_lost_in_a_buffer(name):
+            note = "constant, so its values do not show where it lies in the flat buffer"
+            unplaced = Finding(name, True, message=f"It is {note}.", noted=True, role="parameter")
+            entry = Entry(unplaced, note=note, computed=False)
         entry.finding = self._located(entry.finding)
         entry.single = math.prod(stored.shape) == 1
         self._entries[name] = entry
@@ -81,12 +85,24 @@ class Comparison:
         if "_flips" in vars(self):
             findings = self._flips.conclude(findings)
         notes = {name: entry.note for name, entry in self._entries.items() if entry.note}
-        if not notes and all(finding.matches and not finding.cause for finding in findings):
+        if not notes and not self._narrowed and all(f.verdict == "ok" for f in findings):
             return findings, []
-        from simmesh.compare.summary import blame_a_cast, notes_on, with_extent
+        from simmesh.compare.summary import blame_a_cast, doubt_narrow_sums, notes_on, with_extent
 
-        findings = with_extent(blame_a_cast(findings, self._narrowed))
+        findings = doubt_narrow_sums(blame_a_cast(findings, self._narrowed), self._narrowed)
+        findings = with_extent(findings)
         return findings, notes_on(findings, notes)
+
+    def _is_lost_in_a_buffer(self, name: str) -> bool:
+        pairing = self._pairing
+        if pairing.roles[name] != "parameter" or not self._placer.is_constant(name):
+            return False
+        own = pairing.pieces(name) and pairing.parsed[name].stem not in pairing.shared
+        matrices = (
+            s for s in pairing.shared if len(pairing.references[pairing.calls[s][0]].shape) > 1
+        )
+        pieces = (piece for stem in matrices for piece in pairing.held[stem].values())
+        return not own and any(len(piece.shape) == 1 for piece in pieces)
 
     def _set_tolerance(self, name: str) -> None:
         own = lookup(self._pairing.layout.tolerances, name)
@@ -147,13 +163,14 @@ class Comparison:
             finding = self._flips.review(self._doubts.sharpened(case, placed, finding))
         if suspect and finding.ok and finding.cause is None:
             learn(suspect, finding)
-            if case.evidence.ours.eps > case.evidence.theirs.eps and suspect.errors.whole:
+            if case.evidence.ours.eps > case.evidence.theirs.eps:
                 self._narrowed[name] = case.evidence.theirs.name, case.evidence.ours.name
         open_to_doubt = not finding.matches and not case.enforced
         if open_to_doubt and (entry := self._doubts.excused(case, placed, finding, computed)):
             self._keep(case, placed)
             return entry
-        if finding.ok or not computed:  # a wrong weight's gradient is still to be judged
+        # A wrong weight's gradient is still to be judged.
+        if finding.ok or (not computed and case.plain.suspects):
             self._keep(case, placed)
         if finding.ok and placed.view and placed.view.arrangement and not case.enforced:
             mismatch = partial(self._again, self._doubts.as_laid_out, name)

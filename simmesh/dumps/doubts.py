@@ -158,9 +158,9 @@ class Doubts:
         tokens = role not in (*WEIGHTS, *OUTCOMES) and len(view.shape) > (role != "input") + 1
         key = finding.name if view.searched else (view.follows, view.shape, *view.shapes.values())
         if key not in self._words:
-            self._words[key] = describe(found, self._pairing.layout.mesh, tokens, pooled)
+            self._words[key] = describe(found, self._pairing.layout.mesh, tokens, pooled, computed)
         words, usual = self._words[key]
-        innocent = doubt is Doubt.ARRANGED and (role == "input" or (usual and role not in WEIGHTS))
+        innocent = doubt is Doubt.ARRANGED and (role == "input" or usual)
         return Entry(finding, mismatch, doubt, words, computed, innocent, follows=view.follows)
 
     def as_laid_out(self, name: str) -> Finding:

@@ -174,9 +174,10 @@ def _by_gradient(
     )
     for rank, side in ranks.items() if unheld else ():
         for label, gradient in side.gradients.items():
-            groups = lookup.groups(label, gradient) if (rank, label) not in sure else []
+            known = sure.get((rank, label), [])  # a flat buffer has constants beside these
+            groups = lookup.groups(label, gradient) if not known or len(gradient.shape) == 1 else []
             if groups and all(len(group) == 1 for group in groups):
-                found[rank, label] = [target for (target,) in groups]
+                found[rank, label] = known + [target for (target,) in groups]
     return found
 
 

@@ -192,14 +192,14 @@ class Placer:
         if guided is None and (bound or not case.plain.suspects):
             return None
         best = nearest_of(filter(None, [None if bound else case.plain, guided]))
-        if best.within_reach or not self._is_constant(subject):
+        if best.within_reach or not self.is_constant(subject):
             return best
         best = nearest_of(chain([best, case.plain], self._as_before(case)))
         if not best.within_reach and not case.plain.suspects:
             best = nearest_of([best, self._search(case)])
         return best
 
-    def _is_constant(self, name: str) -> bool:
+    def is_constant(self, name: str) -> bool:
         values = self._pairing.references[name].load()
         return not values.size or bool((values == values.flat[0]).all())
 

@@ -5,7 +5,9 @@ import pytest
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
-from tests.dumps.stacks import stacks
+import simmesh as sm
+from tests.compare.cases import normal
+from tests.dumps.stacks import Stack, stacks
 
 pytestmark = pytest.mark.one_process
 # A drawn stack is small enough to read, and shrinking one takes minutes.
@@ -69,3 +71,46 @@ def test_a_piece_that_no_rank_holds(stack, data):
     for own in holders:
         del own[name]
     assert stack.check(ranks).first
+
+
+def in_one_buffer(run, ranks):
+    """As FSDP1 keeps them: all weights end to end and cut evenly, and their gradients alike."""
+    held = {rank: {n: a for n, a in run.items() if a.ndim == 3} for rank in range(ranks)}
+    for prefix in ("", "grad."):
+        flat = np.concatenate(
+            [run[prefix + n].ravel() for n in run if n.startswith("layers") and "weight" in n]
+        )
+        for rank, piece in enumerate(np.split(np.pad(flat, (0, -len(flat) % ranks)), ranks)):
+            held[rank][f"{prefix}flat"] = piece
+    return held
+
+
+@pytest.mark.parametrize("ranks", [2, 5, 7])
+def test_a_flat_buffer_of_many_weights(ranks):
+    stack = Stack(dp=ranks, roles=False)
+    run = stack.result()
+    report = stack.check(in_one_buffer(run, ranks))
+    assert report.ok and report.coverage.counts["gradient"] == 8, str(report)
+    run[name := "grad.layers.1.attn.k.weight"] *= ranks
+    first = stack.check(in_one_buffer(run, ranks)).first
+    assert (first.name, first.cause) == (name, "scaled")
+
+
+@pytest.mark.parametrize("stacked", ["reference", "ranks"])
+def test_experts_that_one_side_stacks(stacked):
+    def run(experts, gradients, as_one):
+        held = {}
+        for prefix, arrays in (("", experts), ("grad.", gradients)):
+            apart = {f"{prefix}experts.{n}.up": array for n, array in enumerate(arrays)}
+            held |= {f"{prefix}experts.w": arrays.swapaxes(1, 2).copy()} if as_one else apart
+            held["experts.out"] = normal(2, (8, 16))
+        return held
+
+    def first(gradients):
+        halves = enumerate(zip(np.split(weights, 2), np.split(gradients, 2), strict=True))
+        ranks = {rank: run(*own, stacked == "ranks") for rank, own in halves}
+        return sm.check(run(weights, right, stacked == "reference"), ranks, "ep=2").first
+
+    weights, right = normal(0, (4, 12, 16)), normal(1, (4, 12, 16))
+    assert first(right) is None
+    assert first(right[[0, 1, 3, 2]]).role == "gradient"

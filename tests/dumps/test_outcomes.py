@@ -174,14 +174,15 @@ def noisy(array, error):
 
 
 def test_what_may_be_rounding_is_undecided_until_a_twin_measures_it():
-    reference = {name: array.astype(BF16) for name, array in STEP.items()}
+    exact = {name: abs(array) + 0.2 for name, array in STEP.items()}  # no ReLU could switch
+    reference = {name: array.astype(BF16) for name, array in exact.items()}
     result = {n: noisy(a, {"w": 0, "grad.w": 0.12}.get(n, 0.02)) for n, a in reference.items()}
     report = sm.check(reference, {0: result}, "dp=1")
     assert (report.ok, report.to_json()["undecided"]) == (True, ["grad.w"])
     assert str(report) == "4 tensors match, 1 is undecided" and "twin" in report.left_out()[0]
     for noise, ok in ((0.1, True), (0.01, False)):
         errors = {"w": 0, "grad.w": noise}
-        twin = {n: a + errors.get(n, 0.02) * normal(7, a.shape) for n, a in STEP.items()}
+        twin = {n: a + errors.get(n, 0.02) * normal(7, a.shape) for n, a in exact.items()}
         settled = sm.check(reference, {0: result}, "dp=1", twin=twin)
         assert (settled.ok, settled.undecided) == (ok, ())
 
@@ -227,3 +228,31 @@ def test_values_in_memory_may_be_tensors_nested_or_no_numbers():
     report = sm.check(reference, {0: result | {"loss": 1.5}}, "dp=1")
     assert [finding.name for finding in report.tensors if finding.matches] == ["layer.out", "loss"]
     assert "tag" in report.notes[0]
+
+
+def test_a_gradient_that_the_ranks_sum_in_a_narrower_dtype():
+    def report_on(error, names):
+        reference = {name: STEP[name].astype(BF16) for name in names} | {"grad.w": STEP["grad.w"]}
+        return sm.check(
+            reference, {0: reference | {"grad.w": noisy(STEP["grad.w"], error)}}, "dp=1"
+        )
+
+    assert str(report_on(0, NAMES[:-1])) == "5 tensors match"
+    assert report_on(0.022, NAMES[:-1]).first.cause == "narrowed"
+    assert report_on(0.022, ["w"]).undecided == ("grad.w",)
+
+
+def test_padding_is_not_blamed_for_a_wrong_output():
+    reference = {"embed.weight": normal(0, (7, 16)), "embed.out": STEP["a.out"]}
+    pieces = np.split(np.pad(reference["embed.weight"], [(0, 1), (0, 0)]), 2)
+    ranks = on_two(reference | {"embed.out": STEP["b.out"]}, embed_weight=pieces)
+    assert first_of(reference, ranks)[0] == "embed.out"
+
+
+@pytest.mark.parametrize("rows", [([0, 1], [6, 7]), ([0, 1, 2, 3],) * 2], ids=["cut twice", "same"])
+def test_another_part_of_the_reference_is_misplaced(rows):
+    graded = {
+        "a.out": np.arange(1.0, 9)[:, None] * STEP["w"][0]
+    }  # each row a multiple of the first
+    ranks = {rank: {"a.out": graded["a.out"][own]} for rank, own in enumerate(rows)}
+    assert first_of(graded, ranks) == ("a.out", "misplaced")

@@ -33,11 +33,12 @@ class Description(NamedTuple):
 
 
 def describe(
-    arrangement: Arrangement, mesh: ProcessMesh, tokens: bool, pooled: bool
+    arrangement: Arrangement, mesh: ProcessMesh, tokens: bool, pooled: bool, computed: bool
 ) -> Description:
     """What a stack did to get these pieces.
 
     tokens: the rows are tokens. pooled: the reference is itself one of several calls.
+    computed: it is a result, whose padding may leak into the next. That of a weight is harmless.
     """
     arrangement, usual, odd = arrangement.located(), [], []
     patches, holders = [patch for _, patch in arrangement], arrangement.patches
@@ -56,7 +57,7 @@ def describe(
     elif order := _order(arrangement, mesh, tokens):
         (odd if order.startswith(_BY_PARTS) else usual).append(order)
     if arrangement.left_over() and not pooled:
-        odd.append("fused with other values or padded")
+        (odd if computed else usual).append("fused with other values or padded")
     words = ", ".join(usual + odd) or "in plain shards that the mesh does not give"
     return Description(words, bool(usual) and not odd)
 

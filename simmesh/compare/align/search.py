@@ -8,7 +8,7 @@ import numpy as np
 from simmesh.compare.align.arrangement import Arrangement, Pieces, shapes_of
 from simmesh.compare.align.describe import ranges
 from simmesh.compare.align.locate import Patch, flat_patches, locate
-from simmesh.compare.diagnoses.cause import ONE_BATCH, TWICE, Cause
+from simmesh.compare.diagnoses.cause import ONE_BATCH, TWICE, Cause, group_sizes
 from simmesh.compare.evidence import Evidence
 from simmesh.compare.finding import listing
 from simmesh.compare.roles import Holder
@@ -89,6 +89,14 @@ def fault(found: Arrangement, evidence: Evidence, pieces: Pieces, pooled: bool) 
     if again or (copies.max() > 1 and sum(patch.size for _, patch in found) % copies.size == 0):
         fix = ONE_BATCH if evidence.subject.role == "input" else TWICE
         return Cause("misplaced", f"{where}, while others are held {copies.max()} times.", fix)
+    times, rest = divmod(copies.size, max(np.count_nonzero(copies), 1))
+    if (
+        not rest
+        and times in group_sizes(evidence.mesh)
+        and len({h.rank for h in located.patches}) == evidence.mesh.size
+    ):
+        fix = "Look for a tensor that is already a shard, and is cut again."
+        return Cause("misplaced", f"{where}: each rank has 1/{times} of its share.", fix)
     return Cause("shape", f"{where}.", "Look for a remainder that was dropped, or a lost piece.")
 
 

@@ -24,6 +24,11 @@ def _if_replicas_agree(diagnosis: Diagnosis) -> Diagnosis:
     return lambda suspect: None if replicas_differ(suspect) else diagnosis(suspect)
 
 
+def _scaled_unless_misplaced(suspect: Suspect) -> Cause | None:
+    """Where the rows are multiples of each other, as ALiBi's are, a wrong shard looks scaled."""
+    return (cause := scaled_locally(suspect)) and (misplaced(suspect) or cause)
+
+
 # The first that fits is named.
 DIAGNOSES: tuple[Diagnosis, ...] = (
     shard_order,
@@ -31,7 +36,7 @@ DIAGNOSES: tuple[Diagnosis, ...] = (
     unreduced,
     addend_unreduced,
     _if_replicas_agree(scaled),
-    scaled_locally,
+    _scaled_unless_misplaced,
     replicas_differ,
     addend,
     log_of_group,
