@@ -3,8 +3,8 @@
     python benchmarks/rounding.py [--seeds 32] [--trained 4] [--cache DIR] [--verbose]
 
 Each correct run is checked with its twin and without. In every fifth, one activation and then one
-gradient of the middle layer are scaled. `Closest` is the largest error of a match with a twin, as a
-share of its limit, and `Largest` the same without one, so they show the room that the constants of
+gradient of the middle layer are scaled. The columns are with the twin, and then without. `Closest`
+is the largest error of a match with a twin, as a share of its limit: the room that the constants of
 simmesh/compare/limits.py leave.
 """
 

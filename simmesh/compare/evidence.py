@@ -37,7 +37,7 @@ _REDUCTIONS: dict[str, Any] = {
 def stored_precision(*tensors: Array | Stored) -> Precision:
     """The lowest that any of these was saved in. A reader may have widened it since."""
     floats = [tensor for tensor in tensors if not is_exact(tensor.dtype)]
-    return lowest(map(precision_of, {getattr(t, "dtype_name", t.dtype) for t in floats}))
+    return lowest(map(precision_of, {getattr(t, "widened_from", None) or t.dtype for t in floats}))
 
 
 class Evidence:

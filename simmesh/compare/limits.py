@@ -196,17 +196,16 @@ class Context:
         least = precision.eps * (1 if precision.coarse else JUMP)
         if self.tolerance is not None or precision.name == "float64" or errors.whole <= least:
             return None
+        allowed = max(least, self._upstream(subject) * (1 if subject.forward else 2))
         if subject.twin is not None:
             # Most of the noise points elsewhere, and the twin's rows show how much.
             along = median(np.abs(_row_factors(subject.twin)))
-            least += min(subject.noise, TWIN_BULK * along)
-        else:
-            least = max(least, self._upstream(subject) * (1 if subject.forward else 2))
+            allowed = min(allowed, least + min(subject.noise, TWIN_BULK * along))
         excess = _row_factors(errors)
-        if excess.size < JUMP or abs(middle := median(excess)) <= least:
+        if excess.size < JUMP or abs(middle := median(excess)) <= allowed:
             return None
         spread = SPREAD * median(np.abs(excess - middle)) / math.sqrt(excess.size)
-        return 1 + middle if abs(middle) > least + spread else None
+        return 1 + middle if abs(middle) > allowed + spread else None
 
     def noise_floor(self, subject: Subject) -> float:
         """An absolute error, as the RMS over the elements, that is too small to mean anything.

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from simmesh.compare.finding import Finding
+from simmesh.compare.limits import JUMP, TWIN_BULK
 from simmesh.compare.roles import GRADIENTS, OUTCOMES, WEIGHTS, stem
 from simmesh.formats.precision import precision_of
 
@@ -60,14 +61,17 @@ def doubt_narrow_sums(
     forward = [finding.error for finding in others if finding.role == "activation"]
     for place, finding in enumerate(findings):
         wide, narrow = narrowed.get(finding.name, ("", ""))
-        if finding.role == "gradient" and narrow and finding.error > 2 * precision_of(narrow).eps:
+        casts = finding.error / (precision_of(narrow).eps / 4) if narrow else 0
+        if finding.role == "gradient" and casts > TWIN_BULK:
             message = (
                 f"The reference has it in {wide} and the ranks in {narrow}, and it is off by "
                 f"{finding.error:.2g}, several times what one cast does."
             )
             found = replace(finding, message=message, fix=f"Sum it in {wide} on the ranks too.")
             findings[place] = replace(found, undecided=True)
-            if forward and not any(forward):  # so the error is not the forward pass's
+            if (
+                forward and not any(forward) and casts > JUMP
+            ):  # so the error is not the forward pass's
                 ranks = tuple(finding.rank_errors)
                 findings[place] = replace(
                     found, ok=False, undecided=False, cause="narrowed", ranks=ranks

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +16,7 @@ from simmesh.compare.finding import NOT_HELD, Finding, listing
 from simmesh.compare.limits import JUMP, WIDEST, Context, Limits
 from simmesh.compare.measure import block_of
 from simmesh.compare.tiling import Declared, Tiling, tilings
-from simmesh.formats.stored import Array
+from simmesh.formats.stored import Array, Shape
 from simmesh.layout import (
     Layout,
     LayoutError,
@@ -129,7 +130,15 @@ def by_shape(evidence: Evidence, declared: Declared) -> list[Tiling]:
     holders = evidence.holders
     if len(evidence.shapes) < holders.size or _absent_terms(evidence, declared):
         return []
-    return list(tilings(holders, declared, evidence.reference.shape, evidence.shapes))
+    shapes = tuple([evidence.shapes[rank] for rank in holders.ranks])
+    return _tilings(holders, declared, evidence.reference.shape, shapes)
+
+
+@lru_cache(maxsize=64)  # a model's layers are alike
+def _tilings(
+    mesh: ProcessMesh, declared: Declared, shape: Shape, shapes: tuple[Shape, ...]
+) -> list[Tiling]:
+    return list(tilings(mesh, declared, shape, dict(zip(mesh.ranks, shapes, strict=True))))
 
 
 def _absent_terms(evidence: Evidence, declared: Declared) -> tuple[int, ...]:

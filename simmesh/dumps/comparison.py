@@ -81,7 +81,9 @@ class Comparison:
         self._context.mismatches = 0  # a doubt that fails is the first, and worth a full diagnosis
         if self._placer.by_value:
             self._doubts.add_strays()
-        findings = list(map(self._located, decide(list(self._entries.values()))))
+        findings = [entry.finding for entry in self._entries.values()]
+        if any(entry.doubt for entry in self._entries.values()):
+            findings = list(map(self._located, decide(list(self._entries.values()))))
         if "_flips" in vars(self):
             findings = self._flips.conclude(findings)
         notes = {name: entry.note for name, entry in self._entries.items() if entry.note}

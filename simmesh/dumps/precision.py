@@ -22,7 +22,7 @@ def run_precision(tensors: Iterable[Stored]) -> Precision:
     NumPy makes people do, counts as what it was.
     """
     floats = [tensor for tensor in tensors if not is_exact(tensor.dtype) and all(tensor.shape)]
-    stored = lowest(precision_of(dtype) for dtype in {tensor.dtype_name for tensor in floats})
+    stored = lowest(precision_of(dtype) for dtype in {t.widened_from or t.dtype for t in floats})
     if stored.coarse:
         return min(stored, precision_of("bfloat16"), key=lambda precision: precision.eps)
     return _before_the_cast(floats) or stored

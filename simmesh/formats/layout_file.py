@@ -87,7 +87,9 @@ def read_layout_file(path: str | os.PathLike[str]) -> LayoutFile:
 
 def _interpret(path: Path, document: dict[str, Any]) -> LayoutFile:
     version = document.get("format", FORMAT)
-    if not isinstance(version, int) or version > FORMAT:
+    if type(version) is not int:
+        raise ValueError(f"its format is {version!r}: write a number, as in format = {FORMAT}")
+    if version > FORMAT:
         raise ValueError(
             f"it has format {version!r}; this simmesh reads up to {FORMAT}: upgrade it"
         )

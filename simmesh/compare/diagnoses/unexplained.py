@@ -47,7 +47,7 @@ def _at_shard_edges(suspect: Suspect) -> tuple[str, str]:
         hit = [(start, stop) for start, stop in shards if any(start <= i < stop for i in found)]
         if len(shards) < 2 or len(hit) < len(shards) - 1:
             continue
-        dims = " x ".join(layout.mesh.dim_names[split.mesh_dim] for split in splits)
+        dims = " x ".join(suspect.evidence.mesh.dim_names[split.mesh_dim] for split in splits)
         spared = {shards[0]: " but the first", shards[-1]: " but the last"}
         but = "".join(spared.get(shard, " but one") for shard in shards if shard not in hit)
         count = len(found) // len(hit)
