@@ -92,6 +92,11 @@ def test_a_local_norm_is_found_at_the_line_that_clips(run):
     assert (found.cause, found.source) == ("wrong_update", line_of("flat_zero.py", "*= min"))
 
 
+def test_weights_from_another_seed_are_a_finding_and_are_not_adopted(run):
+    found = run(2, "fsdp2_tp.py", "other_seed").first
+    assert found.role == "parameter" and "same weights" in found.fix, found
+
+
 def test_different_labels_are_named(run):
     found = run(3, "zigzag.py", "shifted_after_the_cut").first
     assert "different labels" in found.message

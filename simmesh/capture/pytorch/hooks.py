@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 import weakref
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from simmesh.capture.journal import Settings
 from simmesh.capture.patching import AfterImport, around
 from simmesh.capture.pytorch.gradients import GradientTracker
 from simmesh.capture.pytorch.mode import RecordingMode
-from simmesh.capture.pytorch.promotion import admit_float64_to_zero3, promote_python_calls
+from simmesh.capture.pytorch.promotion import admit_float64_to_deepspeed, promote_python_calls
 from simmesh.capture.pytorch.switches import turn_off_compilation, turn_off_dropout
 from simmesh.capture.session import Clipping, Session
 from simmesh.capture.source import frames
@@ -74,8 +74,7 @@ def install(settings: Settings, after_import: AfterImport) -> None:
     turn_off_compilation(session.note, after_import)
     if settings.precision != "native":
         promote_python_calls(session.casts_to)
-    if settings.precision == "twin":
-        after_import("deepspeed.runtime.zero.partition_parameters", admit_float64_to_zero3)
+        after_import("deepspeed", partial(admit_float64_to_deepspeed, settings.precision == "twin"))
     RecordingMode(session, framework.tracker).__enter__()  # for the life of the process
 
 

@@ -162,13 +162,15 @@ def promote_python_calls(casts_to: Callable[[str], None]) -> None:
     module.register_module_buffer_registration_hook(widen_weight)
 
 
-def admit_float64_to_zero3() -> None:
-    """For a twin, which is one process: it refuses float64, though it then has nothing to send."""
-    module = sys.modules["deepspeed.runtime.zero.partition_parameters"]
+def admit_float64_to_deepspeed(twin: bool) -> None:
+    """It checks dtypes against lists. ZeRO-3's is lifted only for a twin, which sends nothing."""
+    accelerator = sys.modules["deepspeed.accelerator"].get_accelerator()
+    around(accelerator, "supported_dtypes")(lambda run: [*run(), torch.float64])
+    zero3 = sys.modules["deepspeed.runtime.zero.partition_parameters"]
 
-    @around(module.InsertPostInitMethodToModuleSubClasses, "_set_dtype")
+    @around(zero3.InsertPostInitMethodToModuleSubClasses, "_set_dtype")
     def set_dtype(run: Any, partitioner: Any, config: Any, dtype: Any) -> None:
-        run(partitioner, config, torch.float32 if dtype == torch.float64 else dtype)
+        run(partitioner, config, torch.float32 if twin and dtype == torch.float64 else dtype)
 
 
 def _widen_in_place(tree: Any) -> Any:

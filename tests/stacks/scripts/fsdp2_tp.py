@@ -11,6 +11,7 @@ from toy import BUG, RANK, WORLD, Decoder, batches, cross_entropy, start
 
 start()
 mesh = init_device_mesh("cpu", (-(-WORLD // 2), min(WORLD, 2)), mesh_dim_names=("dp", "tp"))
+torch.manual_seed(int(BUG == "other_seed"))
 model = Decoder()
 plan = {
     "embed": tp.RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
