@@ -14,7 +14,7 @@ from simmesh.compare.align.describe import Description, describe
 from simmesh.compare.align.placed import Placed, View
 from simmesh.compare.align.strays import strays
 from simmesh.compare.diagnoses import Cause
-from simmesh.compare.evidence import Suspect
+from simmesh.compare.evidence import Suspect, stored_precision
 from simmesh.compare.finding import Finding
 from simmesh.compare.limits import Context
 from simmesh.compare.outcomes import Doubt, Entry
@@ -65,6 +65,14 @@ class Doubts:
     def excused(self, case: Case, placed: Placed, finding: Finding, computed: bool) -> Entry | None:
         """The entry for a difference that a correct run may have too."""
         role, size = case.evidence.subject.role, case.evidence.reference.size
+        if (
+            role == "update"
+            and placed.suspects
+            and self._is_the_weights_rounding(placed.suspects[0])
+        ):
+            message = "It differs only by the last digit of some of the new weights."
+            unsure = replace(_noted(finding, ""), noted=False, undecided=True)
+            return Entry(replace(unsure, message=message, fix="Run both in float64."))
         if role in OUTCOMES or finding.cause in ("nonfinite", "tie_flip"):
             return None
         if size == 1 and placed.suspects and (computed or role == "input"):
@@ -87,6 +95,25 @@ class Doubts:
         else:
             return None
         return Entry(_noted(finding, note), lambda: finding, doubt, note, computed)
+
+    def _is_the_weights_rounding(self, suspect: Suspect) -> bool:
+        """An update is the difference of two weights, and has no more digits than they do."""
+        subject = self._pairing.subject(suspect.evidence.name)
+        if not subject or suspect.evidence.stick.exact or not suspect.errors.replicas_agree:
+            return False
+        weight = self._pairing.references[subject]
+        actual, expected = (
+            side.astype(np.complex128) for side in (suspect.actual, suspect.expected)
+        )
+        sizes = np.abs(weight.load().astype(np.complex128)).reshape(expected.shape) + np.abs(
+            expected
+        )
+        gaps = np.abs(actual - expected)
+        last_digit = (gaps > 0) & (gaps <= stored_precision(weight).eps * sizes)
+        # If most of it is lost so, that is an optimizer that does not step.
+        few = np.count_nonzero(last_digit) <= max(np.count_nonzero(expected) / 2, 2)
+        restore = partial(np.copyto, src=suspect.expected, casting="unsafe", where=last_digit)
+        return bool(few and last_digit.any()) and suspect.mended_by(restore)
 
     def _as_a_number(
         self, case: Case, suspect: Suspect, finding: Finding, computed: bool

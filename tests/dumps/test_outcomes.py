@@ -256,3 +256,15 @@ def test_another_part_of_the_reference_is_misplaced(rows):
     }  # each row a multiple of the first
     ranks = {rank: {"a.out": graded["a.out"][own]} for rank, own in enumerate(rows)}
     assert first_of(graded, ranks) == ("a.out", "misplaced")
+
+
+def test_an_update_has_no_more_digits_than_its_weight():
+    def report_on(lost):
+        update = np.full(24, -(2.0**-8), "float32")
+        origins = {"gain": Origin("parameter"), "update.gain": Origin("update", "gain")}
+        updates = update, np.where(np.arange(24) < lost, 0, update)
+        runs = [recorded({"gain": np.ones(24, BF16), "update.gain": u}, **origins) for u in updates]
+        return sm.check(runs[0], {0: runs[1]}, "dp=1")
+
+    assert report_on(1).undecided == ("update.gain",)
+    assert "did not change at all" in report_on(24).first.message
