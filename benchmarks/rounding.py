@@ -3,7 +3,7 @@
     python benchmarks/rounding.py [--seeds 32] [--trained 4] [--cache DIR] [--verbose]
 
 Each correct run is checked with its twin and without. In every fifth, one activation and then one
-gradient of the middle layer are scaled. The columns are with the twin, and then without. `Closest`
+gradient of the middle layer are scaled. A cell is with the twin, and then without. `Closest`
 is the largest error of a match with a twin, as a share of its limit: the room that the constants of
 simmesh/compare/limits.py leave.
 """
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import simmesh as sm
 
+JUDGES = ("twin", "alone")
 DTYPES = ("bfloat16", "float16", "float32")
 # The errors that are planted, in an activation and in a gradient.
 SCALES = {"bfloat16": (0.03, 0.1), "float16": (0.005, 0.02), "float32": (1e-5, 1e-5)}
@@ -52,7 +53,7 @@ def measure(kind, dtype, seeds, cache, verbose):
     counts, closest = Counter(), defaultdict(float)
     for seed in range(seeds):
         reference, sharded, wide = runs_of(kind, seed, dtype, cache)
-        for judge, twin in (("twin", wide), ("alone", None)):
+        for judge, twin in zip(JUDGES, (wide, None), strict=True):
             report = sm.check(reference, {0: sharded}, "dp=1", twin=twin)
             counts[judge, "alarms"] += not report.ok
             counts[judge, "undecided"] += len(report.undecided)
@@ -70,13 +71,22 @@ def measure(kind, dtype, seeds, cache, verbose):
                 counts[judge, which] += caught
                 if verbose and twin and not caught:
                     print(kind, dtype, seed, "missed", name)
-    planted = len(range(0, seeds, 5))
-    cells = [kind, dtype, seeds]
-    for judge in ("twin", "alone"):
-        undecided = counts[judge, "undecided"] / counts[judge, "tensors"]
-        caught = f"{counts[judge, 0]}, {counts[judge, 1]} of {planted}"
-        cells += [counts[judge, "alarms"], f"{undecided:.0%}", caught]
-    return [*cells, f"{closest['twin']:.2f}"]
+    for judge in JUDGES:
+        counts[judge, "undecided"] = f"{counts[judge, 'undecided'] / counts[judge, 'tensors']:.0%}"
+    alarms, undecided, *caught = (
+        " / ".join(str(counts[judge, key]) for judge in JUDGES)
+        for key in ("alarms", "undecided", 0, 1)
+    )
+    return [
+        kind,
+        dtype,
+        seeds,
+        alarms,
+        undecided,
+        len(range(0, seeds, 5)),
+        *caught,
+        f"{closest['twin']:.2f}",
+    ]
 
 
 def main():
@@ -86,8 +96,8 @@ def main():
     parser.add_argument("--cache", help="a folder that keeps the random models' runs")
     parser.add_argument("--verbose", action="store_true", help="print each alarm and miss")
     args = parser.parse_args()
-    judged = "| Alarms | Undecided | Caught "
-    print(f"| Model | Dtype | Runs {judged}{judged}| Closest |\n" + "|---" * 10 + "|")
+    print("| Model | Dtype | Runs | False alarms | Undecided tensors | Planted ", end="")
+    print("| Activations caught | Gradients caught | Closest |\n" + "|---" * 9 + "|")
     for kind in ("SwiGLU", "ReLU", "MoE", "SmolLM2"):
         seeds, cache = (args.trained, None) if kind == "SmolLM2" else (args.seeds, args.cache)
         for dtype in DTYPES if seeds else ():

@@ -6,6 +6,7 @@ Nothing is accepted here: a tensor that is paired is then measured like any othe
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
@@ -21,8 +22,10 @@ from simmesh.formats.precision import is_exact
 from simmesh.formats.stored import Array, Shape, Stored
 
 _PLAIN = 0.3  # with so many of its landmarks in one tensor, a piece is plainly of that one
+_WHOLE = 0.7  # and with so many, of little else
 _LEAST_LIMIT = 1e-4  # pairing may be more lenient than measuring, which then says what is off
 _SAMPLE = 1024
+_SOME = frozenset([-1])  # a part, where it does not matter which
 
 Key = tuple[int, str]  # a rank, and its label for a tensor
 Targets = dict[Key, list[str]]
@@ -43,9 +46,9 @@ def identify(reference: Side, ranks: Mapping[int, Side]) -> Targets:
     """The reference's labels for each of the ranks'. One that is left out keeps its own."""
     lookup = _Lookup({label: [tensor] for label, tensor in reference.weights.items()}, len(ranks))
     groups = {
-        (rank, label): lookup.groups(label, tensor)
+        (rank, label): found
         for rank, side in ranks.items()
-        for label, tensor in side.weights.items()
+        for label, found in lookup.groups(side.weights).items()
     }
     targets: Targets = {}
     for key, found in groups.items():
@@ -86,36 +89,53 @@ class _Lookup:
                     self._groups.append((group, tensor))
                     yield array
 
-    def groups(self, label: str, piece: Stored) -> list[list[str]]:
-        """Those that have values of the piece. A few landmarks alone are not taken on trust."""
-        array = piece.load()
-        return [
-            self._groups[owner][0]
-            for owner, share in self._index.owners(array).items()
-            if share > _PLAIN or self._part(label, piece, array, owner, self._ranks)
-        ]
+    def groups(self, pieces: Mapping[str, Stored]) -> dict[str, list[list[str]]]:
+        """For each piece of one rank, those with values of it. A few landmarks prove nothing."""
+        return {
+            label: [
+                self._groups[owner][0]
+                for owner, share in owners.items()
+                if share > _PLAIN or self._part(label, pieces[label], owner, self._ranks)
+            ]
+            for label, owners in self._owners(pieces).items()
+        }
 
-    def parts(self, label: str, piece: Stored) -> list[tuple[list[str], frozenset[int]]]:
-        """The same for an output, each with a sample of the places that the piece has of it."""
-        array = piece.load()
-        found = ((o, self._part(label, piece, array, o, 1)) for o in self._index.owners(array))
-        return [(self._groups[owner][0], part) for owner, part in found if part]
+    def parts(
+        self, pieces: Mapping[str, Stored]
+    ) -> Iterator[tuple[str, list[str], frozenset[int]]]:
+        """The same for outputs, each with a sample of the places that the piece has."""
+        found = self._owners(pieces)
+        rivals = Counter(owner for owners in found.values() for owner in owners)
+        for label, owners in found.items():
+            for owner, share in owners.items():
+                alone = share > _WHOLE and rivals[owner] == 1
+                if part := _SOME if alone else self._part(label, pieces[label], owner, 1):
+                    yield label, self._groups[owner][0], part
 
-    def _part(
-        self, label: str, piece: Stored, array: Array, owner: int, ranks: int
-    ) -> frozenset[int]:
+    def _owners(self, pieces: Mapping[str, Stored]) -> dict[str, dict[int, float]]:
+        """A piece that is all of one tensor is not also of one that has such a piece of its own."""
+        found = {label: self._index.owners(piece.load()) for label, piece in pieces.items()}
+        served = {o for owners in found.values() for o, share in owners.items() if share > _WHOLE}
+        for label, owners in found.items():
+            if max(owners.values(), default=0) > _WHOLE:
+                found[label] = {o: s for o, s in owners.items() if s > _WHOLE or o not in served}
+        return found
+
+    def _part(self, label: str, piece: Stored, owner: int, ranks: int) -> frozenset[int]:
         """Empty unless it has half the rows of the piece or, on so many ranks, of the tensor."""
         key, tensor = (label, owner, piece.shape), self._groups[owner][1]
         if not self._parts.get(key):
             limit = 0.0 if is_exact(piece.dtype) else 2 * stored_precision(piece, tensor).unit
-            held = np.zeros(tensor.shape, bool)
+            array, held = piece.load(), np.zeros(tensor.shape, bool)
             for patch in locate(array, tensor.load(), max(limit, _LEAST_LIMIT)):
                 rows = patch.size / lengths_of(patch.axes)[-1]
                 most = min(array.size / patch.width, math.prod(tensor.shape[:-1]) / ranks)
                 if patch.span or 2 * rows >= most:
                     indexable(held, patch.axes)[as_index(patch.axes)] = True
             sample = held.flat[probes(held.size, _SAMPLE)]
-            self._parts[key] = frozenset(np.flatnonzero(sample).tolist() or [-1] * bool(held.any()))
+            self._parts[key] = frozenset(
+                np.flatnonzero(sample).tolist() or (_SOME if held.any() else ())
+            )
         return self._parts[key]
 
 
@@ -173,11 +193,13 @@ def _by_gradient(
         {},
     )
     for rank, side in ranks.items() if unheld else ():
-        for label, gradient in side.gradients.items():
-            known = sure.get((rank, label), [])  # a flat buffer has constants beside these
-            groups = lookup.groups(label, gradient) if not known or len(gradient.shape) == 1 else []
+        # A flat buffer may have constants beside the weights that are known.
+        own = {
+            n: g for n, g in side.gradients.items() if (rank, n) not in sure or len(g.shape) == 1
+        }
+        for label, groups in lookup.groups(own).items():
             if groups and all(len(group) == 1 for group in groups):
-                found[rank, label] = known + [target for (target,) in groups]
+                found[rank, label] = sure.get((rank, label), []) + [target for (target,) in groups]
     return found
 
 
@@ -247,12 +269,11 @@ def _by_own_values(targets: Targets, lookup: _Lookup, ranks: Mapping[int, Side])
     for rank, side in ranks.items():
         covered: dict[int, set[int]] = {}
         equals: dict[tuple[int, frozenset[int]], tuple[list[str], list[str]]] = {}
-        for own, calls in side.outputs.items():
-            for group, part in lookup.parts(own, calls[0]):
-                seen = covered.setdefault(id(group), set())
-                if (id(group), part) in equals or 2 * len(part - seen) > len(part):
-                    equals.setdefault((id(group), part), (group, []))[1].append(own)
-                    seen |= part
+        for own, group, part in lookup.parts({n: calls[0] for n, calls in side.outputs.items()}):
+            seen = covered.setdefault(id(group), set())
+            if (id(group), part) in equals or 2 * len(part - seen) > len(part):
+                equals.setdefault((id(group), part), (group, []))[1].append(own)
+                seen |= part
         named = {own for own in side.outputs if targets.get((rank, own))}
         for group, owns in equals.values():
             owns = [own for own in owns if own not in named] or owns

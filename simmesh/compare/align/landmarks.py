@@ -109,7 +109,7 @@ class Index:
 
     def owners(self, piece: Array) -> dict[int, float]:
         """The tensors that have landmarks of the piece, and the share of those they could have."""
-        keys = _keys(piece, stretch := _stretch(piece.size))
+        keys = _keys(np.atleast_1d(piece), stretch := _stretch(piece.size))
         lows, highs = (np.searchsorted(self._keys, keys, side) for side in ("left", "right"))
         counts = np.where(highs - lows > _COMMON, 0, highs - lows)
         at = np.repeat(lows - counts.cumsum() + counts, counts) + np.arange(counts.sum())
