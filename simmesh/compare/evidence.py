@@ -207,7 +207,7 @@ class Suspect:
     def in_place(self) -> bool:
         """Whether every row is much nearer to its own than to others, so that none has moved."""
         stick = self.evidence.stick
-        if stick.exact or not self.errors.worst < WIDEST:
+        if stick.exact or not self.expected.size or not self.errors.worst < WIDEST:
             return False
         rows = self.expected.reshape(-1, self.expected.shape[-1])
         sample = rows[probes(len(rows), 64)][:, probes(rows.shape[1], 64)]

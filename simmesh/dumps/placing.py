@@ -115,6 +115,8 @@ class Placer:
 
     def place(self, case: Case) -> Placed:
         """The view that suits the pieces best, among those that they are allowed."""
+        if not case.evidence.reference.size:
+            return case.plain
         subject = self._pairing.subject(case.name)
         guide = self.views.get(subject or "")
         bound = bool(guide and (guide.searched or guide.follows))

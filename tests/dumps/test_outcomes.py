@@ -268,3 +268,8 @@ def test_an_update_has_no_more_digits_than_its_weight():
 
     assert report_on(1).undecided == ("update.gain",)
     assert "did not change at all" in report_on(24).first.message
+
+
+def test_an_idle_expert_may_run_on_a_dummy_token():
+    reference = STEP | {"b.out": np.zeros((0, 16), "float32")}
+    assert first_of(reference, on_two(reference, b_out=[np.ones((1, 16), "float32")] * 2)) is None

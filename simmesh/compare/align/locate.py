@@ -91,7 +91,7 @@ def whole_piece(axes: Axes) -> Patch:
 
 def locate(piece: Array, reference: Array, limit: float) -> list[Patch]:
     """The parts of the piece that the reference has, to within the relative error `limit`."""
-    if not piece.size or not reference.ndim or not piece.ndim:
+    if not (piece.size and reference.size and piece.ndim and reference.ndim):
         return []
     sample = as_numbers(reference.flat[probes(reference.size, 256)])
     allowed = limit * float(np.sort(np.abs(sample))[sample.size * 9 // 10])

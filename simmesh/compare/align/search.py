@@ -89,7 +89,7 @@ def fault(found: Arrangement, evidence: Evidence, pieces: Pieces, pooled: bool) 
     if again or (copies.max() > 1 and sum(patch.size for _, patch in found) % copies.size == 0):
         fix = ONE_BATCH if evidence.subject.role == "input" else TWICE
         return Cause("misplaced", f"{where}, while others are held {copies.max()} times.", fix)
-    times, rest = divmod(copies.size, max(np.count_nonzero(copies), 1))
+    times, rest = divmod(copies.size, int(np.count_nonzero(copies)) or 1)
     if (
         not rest
         and times in group_sizes(evidence.mesh)
