@@ -21,8 +21,9 @@ from simmesh.compare.tiling import lengths_of
 from simmesh.formats.precision import is_exact
 from simmesh.formats.stored import Array, Shape, Stored
 
-_PLAIN = 0.3  # with so many of its landmarks in one tensor, a piece is plainly of that one
+_PLAIN = 0.2  # with so many of its landmarks in one tensor, a piece is plainly of that one
 _WHOLE = 0.7  # and with so many, of little else
+_FAINT = 4  # a resemblance with so many times fewer landmarks than the best
 _LEAST_LIMIT = 1e-4  # pairing may be more lenient than measuring, which then says what is off
 _SAMPLE = 1024
 _SOME = frozenset([-1])  # a part, where it does not matter which
@@ -113,12 +114,12 @@ class _Lookup:
                     yield label, self._groups[owner][0], part
 
     def _owners(self, pieces: Mapping[str, Stored]) -> dict[str, dict[int, float]]:
-        """A piece that is all of one tensor is not also of one that has such a piece of its own."""
+        """A piece is not of a tensor that it faintly resembles, and that has a piece of its own."""
         found = {label: self._index.owners(piece.load()) for label, piece in pieces.items()}
-        served = {o for owners in found.values() for o, share in owners.items() if share > _WHOLE}
+        served = {max(owners, key=owners.__getitem__) for owners in found.values() if owners}
         for label, owners in found.items():
-            if max(owners.values(), default=0) > _WHOLE:
-                found[label] = {o: s for o, s in owners.items() if s > _WHOLE or o not in served}
+            faint = max(owners.values(), default=0) / _FAINT
+            found[label] = {o: s for o, s in owners.items() if s > faint or o not in served}
         return found
 
     def _part(self, label: str, piece: Stored, owner: int, ranks: int) -> frozenset[int]:
