@@ -26,9 +26,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-# Live PyTorch, JAX and Paddle, and simmesh as users install it.
-stacks: .venv-stacks/.stacks .venv-openmpi/.openmpi
+# A second MPI, the kernels for every GPU, the live stacks, and simmesh as users install it.
+stacks: .venv/.dev .venv-stacks/.stacks .venv-openmpi/.openmpi
 	$(OPEN_MPI) .venv-openmpi/bin/pytest -q tests/comm
+	SIMMESH_TEST_ARCHS=all $(BIN)/pytest -q -n 2 tests/kernels/test_nvrtc.py
 	OPENBLAS_NUM_THREADS=1 $(STACKS)/python -m pytest -q tests/stacks tests/docs
 
 bench: .venv-stacks/.stacks
