@@ -23,8 +23,7 @@ def redistribute(value: DistArray, target: Layout) -> DistArray:
     if source is target or source == target:
         return value
     if source.mesh is not target.mesh and source.mesh != target.mesh:
-        value = _change_mesh(value, target)
-        source = value.layout
+        return redistribute(_change_mesh(value, target), target)
     blocks, placements = value.blocks, source.placements
     for step in planner.plan(source, target):
         if tracing.listening and step.is_collective:
