@@ -3,6 +3,7 @@
 import configparser
 import re
 import shlex
+from itertools import takewhile
 
 from simmesh.cli.main import COMMANDS
 from tests.docs.pages import ROOT
@@ -50,5 +51,6 @@ def _unknown_flags(words):
         return words[:1]
     command = words[: 2 if words[:1] == ["golden"] else 1]
     _, usage = run_command(" ".join(["simmesh", *(w for w in command if w[0] != "-"), "--help"]))
-    flags = [word.partition("=")[0] for word in words if word.startswith("--")]
+    ours = takewhile(lambda word: word != "--", words)  # the rest is the recorded command
+    flags = [word.partition("=")[0] for word in ours if word.startswith("--")]
     return [flag for flag in flags if flag not in re.findall(r"--[\w-]+", usage)]
