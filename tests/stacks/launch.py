@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -53,7 +52,7 @@ def paddle_ranks(script, ranks, *args, timeout=150):
             "Paddle's ranks need a private network, and `unshare -rn` fails here. "
             "Allow unprivileged user namespaces, or run this in a container that does."
         )
-    subprocess.run(["unshare", "-rn", *map(str, inner)], check=True, cwd=ROOT)
+    subprocess.run([*LOOPBACK, *map(str, inner)], check=True, cwd=ROOT)
 
 
 def one_process(script, *args, timeout=150, **variables):
@@ -88,11 +87,6 @@ def check(folder, *options):
 
 
 def _paddle_in_private_network(ranks, timeout, *command):
-    import fcntl
-    import struct
-
-    with socket.socket() as handle:  # what `ip link set lo up` does: SIOCSIFFLAGS, IFF_UP
-        fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 1))
     endpoints = [f"127.0.0.1:{6171 + rank}" for rank in range(int(ranks))]
     shared = {
         "PADDLE_DISTRI_BACKEND": "gloo",
