@@ -32,6 +32,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="replace a prefix of the names on the ranks",
     )
     add("--ignore", action="append", default=[], metavar="GLOB", help="leave out these tensors")
+    add_report_options(parser)
+
+
+def add_report_options(parser: ArgumentParser) -> None:
+    """Those that `show` reads."""
+    add = parser.add_argument
     add("--all", action="store_true", help="list every tensor, however many")
     add("--html", metavar="FILE", help="write the report as one self-contained page")
     add("--json", action="store_true", help="print one JSON object and nothing else")

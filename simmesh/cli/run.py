@@ -2,7 +2,7 @@
 
 from argparse import REMAINDER, ArgumentParser, Namespace
 
-from simmesh.cli.check import show
+from simmesh.cli.check import add_report_options, show
 from simmesh.cli.record import add_recording_options
 from simmesh.dumps.run import run as run_both
 from simmesh.show.jobs import job_progress
@@ -16,9 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_recording_options(parser)
     add("--mesh", metavar="M", help="such as dp=2,tp=3; by default the job's own")
     add("--keep", metavar="DIR", help="keep the recordings in this folder")
-    add("--all", action="store_true", help="list every tensor, however many")
-    add("--html", metavar="FILE", help="write the report as one self-contained page")
-    add("--json", action="store_true", help="print one JSON object and nothing else")
+    add_report_options(parser)
     add("script", nargs=REMAINDER, metavar="SCRIPT [ARGS]", help="all after it is the script's")
 
 

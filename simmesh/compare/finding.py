@@ -87,6 +87,11 @@ class Finding:
         }
 
 
+def counted(noun: str, count: int) -> str:
+    """Such as "1 rank" or "4,096 ranks"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def listing(noun: str, items: Iterable[object], most: int = 8) -> str:
     """ "rank 3", "ranks 0, 1" or "ranks 0, 1, 2 and 61 more"."""
     names = [str(item) for item in items]

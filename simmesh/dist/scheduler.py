@@ -7,7 +7,6 @@ which process holds a rank, so neither do the results, the trace or the errors.
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterable
 from operator import itemgetter
 from typing import Any, NoReturn
@@ -21,6 +20,7 @@ from simmesh.dist.rank import Rank
 from simmesh.dist.steps import Failed, Meeting, Step
 from simmesh.dist.timeline import Timeline
 from simmesh.layout import ProcessMesh
+from simmesh.tensor.garbage import rare_collections
 from simmesh.tensor.tensor import Tensor
 
 _OBJECTS_A_RANK = 100
@@ -45,16 +45,14 @@ class Program:
         courier, ready = Courier(self.mesh, self.ranks), list(self.ranks)
         # A round makes objects for every rank. To look for garbage after a fixed number of them
         # would go through all the waiting ranks again and again.
-        usual = gc.get_threshold()
-        gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_A_RANK * len(self.ranks)))
         try:
-            while meetings := self._match(self._advance(ready)):
-                met = courier.deliver(meetings)
-                ready = sorted(each.rank.position for each in met if each.rank.awaited is each)
+            with rare_collections(_OBJECTS_A_RANK * len(self.ranks)):
+                while meetings := self._match(self._advance(ready)):
+                    met = courier.deliver(meetings)
+                    ready = sorted(each.rank.position for each in met if each.rank.awaited is each)
             if self.board.waits or any(self.board.unmet_messages()):
                 raise deadlock.stuck(self.name, self.board, self.timeline)
         finally:
-            gc.set_threshold(*usual)
             for rank in self.ranks.values():
                 rank.stop()
         return [rank.result for rank in self.ranks.values()]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import DTypeLike
 
-from simmesh.compare.finding import listing
+from simmesh.compare.finding import counted, listing
 from simmesh.compare.limits import Context
 from simmesh.dumps.comparison import Comparison
 from simmesh.dumps.pairing import Pairing, pair
@@ -176,7 +176,7 @@ def _notes(
 ) -> Iterator[str]:
     if pairing.renames:
         label, theirs = min(pairing.renames.items())
-        count = f"{len(pairing.renames):,} tensor{'s' * (len(pairing.renames) > 1)}"
+        count = counted("tensor", len(pairing.renames))
         yield f"Found {count} under another name, such as {label}, which is {theirs}."
     if twins and (lacking := [name for name in pairing.references if name not in twins]):
         yield f"The twin lacks {listing('tensor', lacking, 3)}, whose rounding is not measured."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from simmesh.compare.coverage import Coverage
-from simmesh.compare.finding import NOT_HELD, Finding, listing
+from simmesh.compare.finding import NOT_HELD, Finding, counted, listing
 from simmesh.layout import ProcessMesh
 from simmesh.layout.drawable import Drawable
 
@@ -70,7 +70,7 @@ class CheckReport(Drawable):
         """The verdict line: how many tensors came out how, on which mesh and at what precision."""
         wrong = Counter(finding.cause for finding in self.tensors if not finding.ok)
         run = f"on {self.mesh}, at {self.precision} precision"
-        everything = f"{len(self.tensors):,} tensor{'s' * (len(self.tensors) != 1)} {run}"
+        everything = f"{counted('tensor', len(self.tensors))} {run}"
         if not wrong:
             matched = all(finding.matches for finding in self.tensors)
             return f"all {everything}" if matched else f"{self.tally}, {run}"

@@ -11,7 +11,7 @@ import numpy as np
 
 from simmesh.comm.blocks import Spread
 from simmesh.comm.tracing import Collective
-from simmesh.compare.finding import listing
+from simmesh.compare.finding import counted, listing
 from simmesh.formats.stored import Role
 from simmesh.layout import NO_MESH, ProcessMesh
 
@@ -49,10 +49,8 @@ class Coverage:
     def __str__(self) -> str:
         """Such as "4 parameters, 1 activation, 4 gradients, 0 updates on 2 ranks; 2 undecided"."""
         counts = {role: self.count(role) for role in _COUNTED}
-        parts = [
-            f"{n:,} {role}{'s' * (n != 1)}" for role, n in counts.items() if n or role != "buffer"
-        ]
-        ranks = f"{len(self.ranks):,} rank{'s' * (len(self.ranks) != 1)}"
+        parts = [counted(role, n) for role, n in counts.items() if n or role != "buffer"]
+        ranks = counted("rank", len(self.ranks))
         undecided = f"; {len(self.undecided):,} undecided" if self.undecided else ""
         return f"{', '.join(parts)} on {ranks}{undecided}"
 

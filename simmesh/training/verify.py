@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import islice, zip_longest
 
@@ -18,6 +17,7 @@ from simmesh.comm.processes import ProcessError
 from simmesh.formats.precision import precision_of
 from simmesh.layout import ProcessMesh, as_mesh
 from simmesh.parallel.plan import without_plans
+from simmesh.tensor.garbage import rare_collections
 from simmesh.training.lockstep import Lockstep, ReferenceFailed
 from simmesh.training.refusals import require_a_real_match
 from simmesh.training.report import Report
@@ -87,7 +87,8 @@ def verify(
                 break
         return both.report
 
-    with together("sm.verify"), _rare_collections():
+    # Python's collector would spend a quarter of the time on deep tapes, which have no cycles.
+    with together("sm.verify"), rare_collections(20_000):
         if device == "cuda":
             require_gpu()
         report = None
@@ -103,17 +104,6 @@ def verify(
         if report.ok:
             require_a_real_match(report)
     return report
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Python's collector would spend a quarter of the time on deep tapes, which have no cycles."""
-    first, *later = gc.get_threshold()
-    gc.set_threshold(first and max(first, 20_000), *later)
-    try:
-        yield
-    finally:
-        gc.set_threshold(first, *later)
 
 
 def _unplanned(build: Build, mesh: ProcessMesh) -> Scenario:
